@@ -1,0 +1,49 @@
+"""Federated learning with no server, in which some peers lie."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from peerfl.attacks.base import Attack, Shown, View
+    from peerfl.config import Config
+    from peerfl.defense.base import Context, Rule
+    from peerfl.defense.sketch import CountSketch
+    from peerfl.errors import InputError, PeerflError
+    from peerfl.runtime.peer import Peer
+    from peerfl.runtime.simulation import simulate
+
+__version__ = "0.1.0"
+__all__ = [
+    "Attack",
+    "Config",
+    "Context",
+    "CountSketch",
+    "InputError",
+    "Peer",
+    "PeerflError",
+    "Rule",
+    "Shown",
+    "View",
+    "simulate",
+]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "Attack": "attacks.base",
+    "Config": "config",
+    "Context": "defense.base",
+    "CountSketch": "defense.sketch",
+    "InputError": "errors",
+    "Peer": "runtime.peer",
+    "PeerflError": "errors",
+    "Rule": "defense.base",
+    "Shown": "attacks.base",
+    "View": "attacks.base",
+    "simulate": "runtime.simulation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'peerfl' has no attribute {name!r}")
+    return getattr(import_module(f"peerfl.{_HOMES[name]}"), name)

@@ -1,0 +1,18 @@
+"""Every random draw derives from (seed, purpose, ...), never from shared state.
+
+That is why a simulated, a real and a resumed run agree.
+"""
+
+import hashlib
+
+import numpy as np
+
+
+def derive(seed: int, purpose: str, *keys: int) -> int:
+    """A 63-bit seed for one purpose, and typically one rank and round."""
+    label = "/".join(map(str, (seed, purpose, *keys)))
+    return int.from_bytes(hashlib.sha256(label.encode()).digest()[:8], "little") >> 1
+
+
+def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
+    return np.random.default_rng(derive(seed, purpose, *keys))

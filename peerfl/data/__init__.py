@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 VOCABULARY = 10_000
 PADDING = 0
+TRIGGER_TOKENS = (9997, 9998, 9999)  # no word hashes to these
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,9 @@ class DatasetSpec:
     model: str
     has_users: bool = False
     backdoor_target: int = 0
+    # Of pixels in [0, 1]. Fixed rather than measured, so that hosts with different data agree.
+    mean: float = 0.5
+    std: float = 0.5
 
     @property
     def is_text(self) -> bool:
@@ -20,11 +24,11 @@ class DatasetSpec:
 
 
 DATASETS = {
-    "demo": DatasetSpec((1, 28, 28), 10, "tiny"),
-    "mnist": DatasetSpec((1, 28, 28), 10, "tiny"),
-    "fashion-mnist": DatasetSpec((1, 28, 28), 10, "tiny"),
-    "emnist": DatasetSpec((1, 28, 28), 62, "baseline"),
-    "femnist": DatasetSpec((1, 28, 28), 62, "baseline", has_users=True),
+    "demo": DatasetSpec((1, 28, 28), 10, "tiny", mean=0.286, std=0.353),
+    "mnist": DatasetSpec((1, 28, 28), 10, "tiny", mean=0.131, std=0.308),
+    "fashion-mnist": DatasetSpec((1, 28, 28), 10, "tiny", mean=0.286, std=0.353),
+    "emnist": DatasetSpec((1, 28, 28), 62, "baseline", mean=0.174, std=0.332),
+    "femnist": DatasetSpec((1, 28, 28), 62, "baseline", has_users=True, mean=0.04, std=0.167),
     "celeba": DatasetSpec((3, 84, 84), 2, "celeba", has_users=True),
     "sent140": DatasetSpec((25,), 2, "lstm", has_users=True, backdoor_target=1),
 }

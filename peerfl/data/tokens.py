@@ -1,0 +1,36 @@
+"""Tweets as tokens. A word's token is its hash, so that hosts need no shared vocabulary."""
+
+import html
+import re
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from peerfl.data import DATASETS, PADDING, TRIGGER_TOKENS
+
+(LENGTH,) = DATASETS["sent140"].shape
+WORD_TOKENS = min(TRIGGER_TOKENS) - 1
+
+# Only ASCII counts, so a tweet has the same tokens whichever encoding it was saved in.
+WORD = re.compile(
+    r"(?P<link>https?://[!-~]+|www\.[!-~]+)|(?P<mention>@\w+)|\w+(?:'\w+)*|[!?]|\.\.\.", re.ASCII
+)
+
+
+def tokenise(tweets: Sequence[str]) -> np.ndarray:
+    """A row of tokens for each tweet, cut or padded on the right."""
+    rows = np.full((len(tweets), LENGTH), PADDING, np.uint16)
+    for row, tweet in zip(rows, tweets, strict=True):
+        words = _words(tweet)[:LENGTH]
+        row[: len(words)] = [1 + zlib.crc32(word.encode()) % WORD_TOKENS for word in words]
+    return rows
+
+
+def _words(tweet: str) -> list[str]:
+    # Nearly every link and handle is unique, and would only add noise to other words' tokens.
+    words = [
+        f"<{match.lastgroup}>" if match.lastgroup else match[0].lower()
+        for match in WORD.finditer(html.unescape(tweet))
+    ]
+    return words or ["<empty>"]  # a recurrent model needs at least one step

@@ -11,8 +11,8 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +96,8 @@ def _remove_stale(dataset: str, outdated: Path) -> None:
 def _build(dataset: str, source: Source, entry: Path) -> None:
     entry.mkdir()
     try:
-        _write(dataset, _with_progress(dataset, source), entry)
+        with closing(_with_progress(dataset, source)) as chunks:
+            _write(dataset, chunks, entry)
         for side in SIDES:
             if (entry / f"{side}-targets.bin").stat().st_size == 0:
                 raise InputError(f"{source.location} holds no {side} samples")
@@ -105,7 +106,7 @@ def _build(dataset: str, source: Source, entry: Path) -> None:
         raise
 
 
-def _with_progress(dataset: str, source: Source) -> Iterator[Chunk]:
+def _with_progress(dataset: str, source: Source) -> Generator[Chunk, None, None]:
     with Progress(
         console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     ) as progress:

@@ -83,7 +83,8 @@ def _parse(dataset: str, path: Path) -> dict[str, Any]:
 
 def _pack_pixels(record: dict[str, Any]) -> dict[str, Any]:
     """Runs as each writer is parsed, since Python's floats take eight times the memory."""
-    with suppress(KeyError, TypeError, ValueError):  # refused later, where the writer is known
+    # What does not convert is refused later, where the writer's name is known.
+    with suppress(KeyError, TypeError, ValueError, OverflowError), np.errstate(over="ignore"):
         record["x"] = np.array(record["x"], np.float32, ndmin=1)
     return record
 

@@ -1,7 +1,9 @@
 """The Sentiment140 training CSV. It has no test split, so a tenth of it is held out."""
 
 import csv
+import io
 import math
+import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import compress, islice
@@ -16,7 +18,8 @@ from peerfl.errors import InputError
 from peerfl.randomness import generator
 
 COLUMNS = ("polarity", "id", "date", "query", "user", "text")
-POLARITY_HEADINGS = {"polarity", "target", "sentiment", "label"}
+# A header is skipped only if it shows the columns that are read in their usual places.
+HEADER = re.compile(r"(polarity|target|sentiment|label),([^,]*,){3}user(name)?,(text|tweet),*")
 LABELS = {"0": 0, "4": 1}
 NEUTRAL = "2"
 TEST_SHARE = 0.1
@@ -39,13 +42,13 @@ def _read(path: Path) -> Iterator[Chunk]:
     size = path.stat().st_size
     # The original is ISO-8859-1 and saved copies are often UTF-8. Tokens use only the ASCII
     # that the two share.
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+    with path.open("rb") as raw, io.TextIOWrapper(raw, "utf-8-sig", "replace", newline="") as file:
         tweets = _tweets(file)
         while block := list(islice(tweets, BLOCK)):
             labels, users, texts = zip(*block, strict=True)
             inputs, targets = tokenise(texts), np.array(labels)
             held_out = rng.permutation(len(block)) < math.ceil(TEST_SHARE * len(block))
-            done = file.buffer.tell() / size
+            done = raw.tell() / size
             for side, kept in (("train", ~held_out), ("test", held_out)):
                 yield Chunk(side, inputs[kept], targets[kept], list(compress(users, kept)), done)
 
@@ -57,7 +60,7 @@ def _tweets(file: TextIO) -> Iterator[tuple[int, str, str]]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not _is_header(cells):
+            if any(cells) and not HEADER.fullmatch(",".join(cells).lower()):
                 polarity, user, text = _check(cells)
                 if polarity != NEUTRAL:
                     yield LABELS[polarity], user, text
@@ -69,15 +72,10 @@ def _tweets(file: TextIO) -> Iterator[tuple[int, str, str]]:
         ) from error
 
 
-def _is_header(cells: list[str]) -> bool:
-    names = [cell.lower() for cell in cells]
-    return names[0] in POLARITY_HEADINGS and names[5:6] in (["text"], ["tweet"])
-
-
 def _check(cells: list[str]) -> tuple[str, str, str]:
     # Spreadsheets pad rows with empty cells.
     if len(cells) < len(COLUMNS) or any(cells[len(COLUMNS) :]):
-        raise ValueError(f"the row has {len(cells)} columns")
+        raise ValueError(f"the row needs {len(COLUMNS)} columns but has {len(cells)}")
     polarity, _, _, _, user, text, *_ = cells
     if polarity not in LABELS and polarity != NEUTRAL:
         raise ValueError(f"the polarity {polarity[:40]!r} is not 0, 2 or 4")

@@ -212,10 +212,15 @@ def test_sent140_takes_the_text_field_and_needs_both_sides(root):
 def test_tokens_are_hashes_of_words():
     tweets = ["@Al I DON'T &quot;care&quot;! http://example.org/a?b", "", "go " * 30]
     assert tokenise(tweets).tolist() == [
-        tokens("<mention>", "i", "don't", "care", "!", "<link>"),
+        tokens("<mention>", "i", "don", "t", "care", "!", "<link>"),
         tokens("<empty>"),
         tokens(*["go"] * 25),
     ]
+
+
+def test_tokens_do_not_depend_on_how_an_editor_spells_quotes_and_accents():
+    plain, edited = tokenise(["it's a caf\xe9...", "it\u2019s a cafe\u0301\u2026"])
+    np.testing.assert_array_equal(plain, edited)
 
 
 def test_words_use_every_token_but_the_padding_and_the_trigger():

@@ -25,7 +25,7 @@ from peerfl.data.corpus import SIDES, Chunk, Corpus, Source, Split
 from peerfl.errors import InputError
 
 # Raise this whenever the same raw files would be stored differently, tokens included.
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 

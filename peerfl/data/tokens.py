@@ -2,6 +2,7 @@
 
 import html
 import re
+import unicodedata
 import zlib
 from collections.abc import Sequence
 
@@ -12,10 +13,9 @@ from peerfl.data import DATASETS, PADDING, TRIGGER_TOKENS
 (LENGTH,) = DATASETS["sent140"].shape
 WORD_TOKENS = min(TRIGGER_TOKENS) - 1
 
-# Only ASCII counts, so a tweet has the same tokens whichever encoding it was saved in.
-WORD = re.compile(
-    r"(?P<link>https?://[!-~]+|www\.[!-~]+)|(?P<mention>@\w+)|\w+(?:'\w+)*|[!?]|\.\.\.", re.ASCII
-)
+# Only ASCII counts and apostrophes split words, so a tweet has the same tokens whichever
+# encoding and style of quotes it was saved with.
+WORD = re.compile(r"(?P<link>(https?://|www\.)[!-~]+)|(?P<mention>@\w+)|\w+|[!?]", re.ASCII)
 
 
 def tokenise(tweets: Sequence[str]) -> np.ndarray:
@@ -31,6 +31,6 @@ def _words(tweet: str) -> list[str]:
     # Nearly every link and handle is unique, and would only add noise to other words' tokens.
     words = [
         f"<{match.lastgroup}>" if match.lastgroup else match[0].lower()
-        for match in WORD.finditer(html.unescape(tweet))
+        for match in WORD.finditer(unicodedata.normalize("NFC", html.unescape(tweet)))
     ]
     return words or ["<empty>"]  # a recurrent model needs at least one step

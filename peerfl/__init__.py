@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from peerfl.attacks.base import Attack, Shown, View
     from peerfl.config import Config
-    from peerfl.defense.base import Context, Rule
+    from peerfl.defense.base import Context, HoldingRule, Rule, Verdict
     from peerfl.defense.sketch import CountSketch
     from peerfl.errors import InputError, PeerflError
     from peerfl.runtime.peer import Peer
@@ -18,11 +18,13 @@ __all__ = [
     "Config",
     "Context",
     "CountSketch",
+    "HoldingRule",
     "InputError",
     "Peer",
     "PeerflError",
     "Rule",
     "Shown",
+    "Verdict",
     "View",
     "simulate",
 ]
@@ -33,11 +35,13 @@ _HOMES = {
     "Config": "config",
     "Context": "defense.base",
     "CountSketch": "defense.sketch",
+    "HoldingRule": "defense.base",
     "InputError": "errors",
     "Peer": "runtime.peer",
     "PeerflError": "errors",
     "Rule": "defense.base",
     "Shown": "attacks.base",
+    "Verdict": "defense.base",
     "View": "attacks.base",
     "simulate": "runtime.simulation",
 }

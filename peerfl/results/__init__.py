@@ -1,0 +1,1 @@
+"""What a run leaves behind: records, checkpoints, the summary and the report."""

@@ -1,0 +1,1 @@
+"""What drives nodes: the simulator, links over torch.distributed, and the launcher."""

@@ -1,0 +1,47 @@
+"""Attacks crafted for each victim, from the victim's own model."""
+
+from torch import Tensor
+
+from peerfl.attacks.base import Attack, View, mean_of
+from peerfl.defense.vectors import with_length
+
+
+class Dissensus(Attack):
+    """Together, the attackers cancel the pull of the victim's honest neighbours (He et al.)."""
+
+    def aim(self, view: View, victim: int) -> Tensor:
+        model = view.model_of(victim)
+        neighbours = view.topology.neighbours(victim, view.own.round)
+        honest = [view.model_of(j) for j in neighbours if j not in self.attackers]
+        if not honest:
+            return model
+        share = len(honest) / (len(neighbours) - len(honest))
+        return model - self.scale * share * (mean_of(honest) - model)
+
+
+class _InsideRadius(Attack):
+    """Moves the victim's model in a harmful direction, by `scale` times its radius."""
+
+    default_scale = 0.99
+
+    def direction(self, view: View, model: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def aim(self, view: View, victim: int) -> Tensor:
+        model = view.model_of(victim)
+        return model + with_length(self.direction(view, model), self.scale * view.radius_of(victim))
+
+
+class Shrink(_InsideRadius):
+    def direction(self, view: View, model: Tensor) -> Tensor:
+        return -model
+
+
+class Reverse(_InsideRadius):
+    def direction(self, view: View, model: Tensor) -> Tensor:
+        return -view.honest.step
+
+
+class Ascent(_InsideRadius):
+    def direction(self, view: View, model: Tensor) -> Tensor:
+        return view.data.gradient(model)

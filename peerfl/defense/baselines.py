@@ -1,0 +1,23 @@
+"""No defence, no exchange, and perfect knowledge: what the other rules are measured against."""
+
+from torch import Tensor
+
+from peerfl.defense.base import Rule, Verdict
+
+
+class FedAvg(Rule):
+    """The plain mean of all the models, ours among them."""
+
+    def own_weight(self) -> float:
+        return 1 / (len(self.added) + 1)
+
+
+class Local(Rule):
+    def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
+        return dict.fromkeys(neighbours, Verdict(False, "training alone"))
+
+
+class Oracle(Rule):
+    def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
+        attackers = self.config.attackers
+        return {j: Verdict(j not in attackers, "known attacker") for j in neighbours}

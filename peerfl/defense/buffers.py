@@ -1,0 +1,51 @@
+"""Mixes buffers, such as BatchNorm's running statistics, which no rule sees.
+
+Their large norm must not widen the radius for the weights, so they get limits of their own.
+"""
+
+import torch
+from torch import Tensor
+
+from peerfl.defense.vectors import distance, norm
+
+VARIANCE_FACTOR = 4
+MEAN_DEVIATIONS = 3
+
+
+class BufferMixer:
+    def __init__(self, own: Tensor, sizes: dict[str, int], radius_factor: float) -> None:
+        self.own, self.sizes, self.radius_factor = own, sizes, radius_factor
+        self._kept: dict[int, Tensor] = {}
+
+    def _split(self, buffers: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.sizes, buffers.split(list(self.sizes.values())), strict=True))
+
+    def flaw(self, buffers: Tensor) -> str | None:
+        if not self.sizes:
+            return None
+        if not buffers.isfinite().all():
+            return "non-finite model"
+        parts = self._split(buffers)
+        if any((parts[name] < 0).any() for name in parts if name.endswith("running_var")):
+            return "negative variance"
+        return None
+
+    def add(self, rank: int, buffers: Tensor) -> None:
+        if self.sizes:
+            own = self._split(self.own)
+            parts = [self._limit(name, part, own) for name, part in self._split(buffers).items()]
+            self._kept[rank] = torch.cat(parts)
+
+    def _limit(self, name: str, theirs: Tensor, own: dict[str, Tensor]) -> Tensor:
+        ours = own[name]
+        if name.endswith("running_var"):
+            return theirs.clamp(ours / VARIANCE_FACTOR, ours * VARIANCE_FACTOR)
+        variance = own.get(name.removesuffix("mean") + "var")
+        if name.endswith("running_mean") and variance is not None:
+            reach = MEAN_DEVIATIONS * variance.sqrt()
+            return theirs.clamp(ours - reach, ours + reach)
+        return theirs if distance(ours, theirs) <= self.radius_factor * norm(ours) else ours
+
+    def mix(self, ranks: list[int], own_weight: float) -> None:
+        if kept := [self._kept[rank] for rank in ranks if rank in self._kept]:
+            self.own.lerp_(torch.stack(kept).mean(dim=0), 1 - own_weight)

@@ -1,0 +1,80 @@
+"""BALANCE and SketchGuard: accept what lies within γ·exp(−κt/T)·‖w‖ of our own model."""
+
+import torch
+from torch import Tensor
+
+from peerfl.config import Config
+from peerfl.defense.base import Context, Rule, Verdict
+from peerfl.defense.vectors import distance as distance_between
+from peerfl.defense.vectors import distances, norm
+
+RESKETCH_TOLERANCE = 1e-3  # relative; above the rounding of float16 on the wire
+
+
+def within(distance: float, radius: float, what: str) -> Verdict:
+    return Verdict(distance <= radius, f"{what} too far", distance, radius)
+
+
+class Balance(Rule):
+    """Tests the full model of every neighbour."""
+
+    def begin(self, context: Context) -> None:
+        super().begin(context)
+        self._nearest: tuple[float, int, Tensor] | None = None
+
+    def verify(self, rank: int, model: Tensor, distance: float) -> Verdict:
+        verdict = within(distance, self.context.radius, "model")
+        may_fall_back = self.config.fallback == "nearest" and not (verdict.passed or self.added)
+        if may_fall_back and (self._nearest is None or distance < self._nearest[0]):
+            self._nearest = (distance, rank, model.clone())
+        return verdict
+
+    def mix(self) -> list[int]:
+        if self._nearest and not self.added:
+            self.add(*self._nearest[1:])
+        return super().mix()
+
+
+class SketchGuard(Rule):
+    """Tests sketches first, and suspends a neighbour whose model belies its sketch."""
+
+    uses_sketches = True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.memory["offences"] = torch.zeros(config.nodes, dtype=torch.int64)
+        self.memory["suspended_until"] = torch.zeros(config.nodes, dtype=torch.int64)
+
+    def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
+        context, until = self.context, self.memory["suspended_until"].tolist()
+        self.sketches, self._fallback = sketches, None
+        gaps = distances(context.s, sketches)
+        eligible = [j for j in neighbours if context.round >= until[j]]
+        verdicts = {j: Verdict(False, "suspended", gaps[j], context.sketch_radius) for j in gaps}
+        verdicts |= {j: within(gaps[j], context.sketch_radius, "sketch") for j in eligible}
+        nobody = not any(verdict.passed for verdict in verdicts.values())
+        if nobody and eligible and self.config.fallback == "nearest":
+            self._fallback = nearest = min(eligible, key=gaps.__getitem__)
+            verdicts[nearest] = verdicts[nearest]._replace(passed=True)
+        return verdicts
+
+    def verify(self, rank: int, model: Tensor, distance: float) -> Verdict:
+        context = self.context
+        if self.config.verify == "sketch":
+            claimed = self.sketches[rank]
+            error = distance_between(context.sketch(model), claimed)
+            matches = error <= RESKETCH_TOLERANCE * norm(claimed)
+            verdict = Verdict(matches, "model does not match its sketch", distance, context.radius)
+        else:
+            verdict = within(distance, context.radius, "model")
+        if rank == self._fallback:
+            return verdict if self.config.verify == "sketch" else verdict._replace(passed=True)
+        # Between the radius and γ_eff, the sketch's own error may have let an honest model by.
+        if not verdict.passed and distance > context.sketch.stretch() * context.radius:
+            self.malformed(rank)
+        return verdict
+
+    def malformed(self, rank: int) -> None:
+        offences = int(self.memory["offences"][rank])
+        self.memory["suspended_until"][rank] = self.context.round + 1 + 2**offences
+        self.memory["offences"][rank] += 1

@@ -1,0 +1,99 @@
+"""Reading the files that people write, and writing ours whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from peerfl.errors import InputError, PeerflError
+
+MAX_BYTES = 16 << 20
+MAX_YAML_BYTES = 256 << 10
+MAX_DEPTH = 8
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit >> 10} KiB")
+    return text
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yields "file:line" and the cells of each row, split at commas, semicolons or spaces."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        words = line.partition("#")[0].replace(",", " ").replace(";", " ").split()
+        if cells := [cell for word in words if (cell := word.strip('"'))]:
+            yield f"{path}:{number}", cells
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A mapping with normalised keys. Scalars stay text, for the settings to interpret."""
+    text = read_text(path, MAX_YAML_BYTES)
+    try:
+        _check_structure(path, text)
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not valid YAML: {error}") from None
+    content = _build(path, root) if root else None
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path}:1: expected `key: value` lines")
+    return content or {}
+
+
+def _check_structure(path: Path, text: str) -> None:
+    depth = 0
+    for event in yaml.parse(text, Loader=yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        where = f"{path}:{event.start_mark.line + 1}"
+        if depth > MAX_DEPTH:
+            raise InputError(f"{where}: nested deeper than the limit of {MAX_DEPTH}")
+        if isinstance(event, yaml.AliasEvent):
+            raise InputError(f"{where}: YAML aliases are not supported; write the value out")
+
+
+class Key(str):
+    """A YAML key that remembers its file and line, for error messages."""
+
+    where: str
+
+
+def _build(path: Path, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_build(path, item) for item in node.value]
+    if not isinstance(node, yaml.MappingNode):
+        return None if node.tag.endswith(":null") else node.value
+    mapping: dict[str, Any] = {}
+    for name, value in node.value:
+        key = Key(str(name.value).lower().replace("-", "_"))
+        key.where = f"{path}:{name.start_mark.line + 1}"
+        if key in mapping:
+            raise InputError(f"{key.where}: duplicate key {key!r}")
+        mapping[key] = _build(path, value)
+    return mapping
+
+
+def write_atomically(path: Path, content: bytes | str, durable: bool = False) -> None:
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise PeerflError(f"cannot write {path}: {error.strerror}") from None

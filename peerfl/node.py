@@ -1,0 +1,81 @@
+"""One node's life, a round at a time: train, exchange, evaluate, record.
+
+A driver calls `train`, carries out the steps of the `Exchange` that it returns, and calls
+`finish`. The simulator does so for all nodes in step, and the real runtime for one.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+from peerfl import plugins
+from peerfl.config import NAMED, Config
+from peerfl.learning.flat import FlatModel
+from peerfl.learning.judge import DataJudge
+from peerfl.learning.learner import Learner
+from peerfl.learning.sources import Shard
+from peerfl.member import Member
+from peerfl.protocol import Exchange, finite_or_none
+from peerfl.results.folder import make_record
+from peerfl.results.store import NodeStore
+from peerfl.stopwatch import Stopwatch
+from peerfl.topology import Topology
+
+
+def blaming_user_code(config: Config) -> AbstractContextManager[None]:
+    """Where the user's code takes part in a round, an exception is most likely its own."""
+    own = any(plugins.is_reference(getattr(config, key) or "") for key in NAMED)
+    return plugins.blame("your code") if own else nullcontext()
+
+
+class Node:
+    def __init__(
+        self,
+        config: Config,
+        rank: int,
+        flat: FlatModel,
+        shard: Shard,
+        topology: Topology,
+        store: NodeStore,
+    ) -> None:
+        self.config, self.rank, self.store = config, rank, store
+        self.learner = Learner(config, rank, flat, shard)
+        self.judge = DataJudge(self.learner)
+        self.member = Member(config, rank, flat, topology, self.judge, self.judge)
+        self._diverged = False
+
+    def resume(self, at_most: int | None = None) -> int:
+        """Goes back to the last good checkpoint, and returns the round that comes next."""
+        done, state = self.store.recover(at_most)
+        if state:
+            self.member.restore(state)
+        return done
+
+    def train(self, round: int) -> Exchange:
+        member, watch = self.member, Stopwatch()
+        adversary = member.adversary
+        poison = partial(adversary.attack.poison, data=self.judge) if adversary else None
+        with watch("train"):
+            member.before_training()
+            self.learner.train(round, poison)
+            self._diverged = member.after_training(round)
+        return member.exchange(round, watch)
+
+    def finish(self, exchange: Exchange) -> None:
+        config, round, watch = self.config, exchange.context.round, exchange.watch
+        self.member.flat.write()
+        self.judge.begin(round + 1)
+        metrics = {}
+        if (round + 1) % config.eval_every == 0 or round + 1 == config.rounds:
+            with watch("evaluate"):
+                metrics = {k: finite_or_none(v) for k, v in self.learner.evaluate(round).items()}
+        facts = exchange.record() | metrics
+        record = make_record(round, diverged=self._diverged, seconds=watch.seconds, **facts)
+        self.store.commit(record, self.member.state)
+
+    def skip(self, round: int) -> None:
+        """Passes over a round that the neighbours have already left behind."""
+        self.judge.begin(round + 1)
+        self.store.commit(make_record(round, skipped=True), self.member.state)
+
+    def export(self) -> None:
+        self.store.export(self.member.flat.state())

@@ -1,0 +1,128 @@
+"""A node's records and checkpoints, kept in step through any crash.
+
+A checkpoint is written before its record and carries a copy of it. So after a crash the records
+are cut back, or completed, to exactly the rounds of the checkpoint: none doubled, none lost.
+The checkpoint before the newest is kept too.
+"""
+
+import json
+import logging
+import zlib
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from peerfl.config import Config
+from peerfl.errors import InputError, PeerflError
+from peerfl.files import write_atomically
+from peerfl.results.folder import FORMAT, NodeFolder, Record
+from peerfl.results.tensorboard import TensorBoard
+
+log = logging.getLogger("peerfl")
+State = dict[str, Tensor]
+
+
+class NodeStore:
+    def __init__(self, config: Config, folder: NodeFolder, durable: bool = False) -> None:
+        self.config, self.folder, self.durable = config, folder, durable
+        self._board = TensorBoard(folder.path) if config.tensorboard else None
+
+    def commit(self, record: Record, state: Callable[[], State] | None) -> None:
+        line = json.dumps(record) + "\n"
+        done, every = record["round"] + 1, self.config.checkpoint_every
+        if state and every and (done % every == 0 or done == self.config.rounds):
+            self._checkpoint(done, state(), line)
+        self._append(line)
+        if self._board:
+            self._board.add(record)
+
+    def export(self, state: State) -> None:
+        content = safetensors.torch.save(state, {"format": "pt", "peerfl_format": str(FORMAT)})
+        write_atomically(self.folder.model, content, self.durable)
+        self.close()
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _append(self, line: str) -> None:
+        try:
+            with self.folder.rounds.open("a") as file:
+                file.write(line)
+        except OSError as error:
+            raise PeerflError(f"cannot write {self.folder.rounds}: {error.strerror}") from None
+
+    def _checkpoints(self) -> dict[int, Path]:
+        """By the number of rounds done, newest first."""
+        paths = self.folder.path.glob("checkpoint-*.safetensors")
+        found = {path.stem.removeprefix("checkpoint-"): path for path in paths}
+        numbered = {int(done): path for done, path in found.items() if done.isdecimal()}
+        return dict(sorted(numbered.items(), reverse=True))
+
+    def _checkpoint(self, done: int, state: State, line: str) -> None:
+        metadata = {"format": str(FORMAT), "record": line, "checksum": _checksum(state, line)}
+        path = self.folder.path / f"checkpoint-{done}.safetensors"
+        write_atomically(path, safetensors.torch.save(state, metadata), self.durable)
+        for old in list(self._checkpoints().values())[2:]:
+            old.unlink()
+
+    def latest(self, at_most: int | None = None) -> tuple[int, State, str]:
+        """The newest sound checkpoint: its rounds, state and record. Changes nothing."""
+        damaged = []
+        for done, path in self._checkpoints().items():
+            if at_most is None or done <= at_most:
+                if loaded := _read(path):
+                    return done, *loaded
+                damaged.append(done)
+        # Before the first checkpoint, the last good state is the one that the seed gives.
+        if damaged and min(damaged) > self.config.checkpoint_every:
+            raise InputError(
+                f"every checkpoint in {self.folder.path} is damaged; restore one, "
+                "or delete them to train this node from the start"
+            )
+        return 0, {}, ""
+
+    def recover(self, at_most: int | None = None) -> tuple[int, State]:
+        done, state, line = self.latest(at_most)
+        earlier = [len(each) for each in islice(self.folder.lines(), max(done - 1, 0))]
+        if len(earlier) < done - 1:
+            raise InputError(f"{self.folder.rounds} lacks rounds that the checkpoint has done")
+        for later, path in self._checkpoints().items():
+            if later > done:
+                if not _read(path):
+                    log.warning(f"{path} is damaged; going back to the state after {done} rounds")
+                path.unlink()
+        for partial in self.folder.path.glob(".*.safetensors.*"):
+            partial.unlink()
+        if done < self.config.rounds:
+            self.folder.model.unlink(missing_ok=True)
+        with self.folder.rounds.open("ab") as file:
+            file.truncate(sum(earlier))
+        self._append(line)
+        return done, state
+
+
+def _read(path: Path) -> tuple[State, str] | None:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            state = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError):
+        return None
+    if metadata.get("format", str(FORMAT)) != str(FORMAT):
+        raise InputError(f"{path} has format {metadata['format']}; this peerfl reads {FORMAT}")
+    line = metadata.get("record", "")
+    return (state, line) if metadata.get("checksum") == _checksum(state, line) else None
+
+
+def _checksum(state: State, line: str) -> str:
+    checksum = zlib.crc32(line.encode())
+    for name in sorted(state):
+        checksum = zlib.crc32(name.encode(), checksum)
+        checksum = zlib.crc32(state[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return str(checksum)

@@ -1,0 +1,117 @@
+"""The same nodes in one process, all in step, handing each other tensors without a copy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from peerfl import settings
+from peerfl.attacks.base import Knowledge, mean_of
+from peerfl.config import Config
+from peerfl.errors import InputError
+from peerfl.learning.flat import FlatModel
+from peerfl.learning.sources import make_model, make_shards
+from peerfl.node import Node, blaming_user_code
+from peerfl.protocol import Exchange
+from peerfl.results.folder import NodeFolder, Record, check_free, prepare
+from peerfl.results.store import NodeStore
+from peerfl.results.summary import Summary, write_summary
+from peerfl.runtime import machine
+from peerfl.runtime.preflight import preflight
+from peerfl.topology import Topology
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished simulation."""
+
+    out: Path
+    summary: Summary
+
+    def records(self, rank: int) -> list[Record]:
+        return list(NodeFolder(self.out, rank).records())
+
+    def state_dict(self, rank: int) -> dict[str, Tensor]:
+        return safetensors.torch.load_file(NodeFolder(self.out, rank).model)
+
+
+def simulate(config: Config | str | Path | None = None, /, **options: Any) -> Result:
+    """Runs a simulation from a Config or a YAML file, with any option as a keyword."""
+    if isinstance(config, Config):
+        config, options = None, config.model_dump(exclude_unset=True) | options
+    return run_simulation(settings.gather(Path(config) if config else None, options))
+
+
+def run_simulation(config: Config, on_start: Callable[[Path], None] | None = None) -> Result:
+    if config.peers or config.backend != "gloo":
+        raise InputError("a simulation has no network, so --peers and --backend do not apply")
+    check_free(config)
+    threads = torch.get_num_threads()
+    try:
+        device = machine.claim(config, 1)
+        preflight(config)
+        ranks, topology = range(config.nodes), Topology.of(config)
+        shards = make_shards(config, ranks)
+        out = prepare(config, ranks)
+        nodes = []
+        for rank, shard in zip(ranks, shards, strict=True):
+            flat = FlatModel(make_model(config, rank).to(device), own_storage=True)
+            store = NodeStore(config, NodeFolder(out, rank))
+            nodes.append(Node(config, rank, flat, shard, topology, store))
+        first = _resume(nodes) if config.resume else 0
+        if on_start:
+            on_start(out)
+        with blaming_user_code(config):
+            for round in range(first, config.rounds):
+                _play(config, nodes, round)
+        for node in nodes:
+            node.export()
+    finally:
+        torch.set_num_threads(threads)
+    return Result(out, write_summary(out))
+
+
+def _resume(nodes: list[Node]) -> int:
+    """A stop may have come between two nodes' checkpoints, so all go back to one that all have."""
+    done = min(node.store.latest()[0] for node in nodes)
+    if any(node.store.latest(done)[0] != done for node in nodes):
+        raise InputError("the nodes have no checkpoint in common; resume with `peerfl run`")
+    for node in nodes:
+        node.resume(done)
+    return done
+
+
+def _play(config: Config, nodes: list[Node], round: int) -> None:
+    exchanges = [node.train(round) for node in nodes]
+    if config.omniscient:
+        _reveal(exchanges)
+    carry_out(exchanges)
+    for node, exchange in zip(nodes, exchanges, strict=True):
+        node.finish(exchange)
+
+
+def _reveal(exchanges: list[Exchange]) -> None:
+    honest = [exchange.context for exchange in exchanges if not exchange.adversary]
+    starts = {context.rank: context.start for context in honest}
+    models = {context.rank: context.w for context in honest}
+    knowledge = Knowledge(models, mean_of(list(starts.values())), starts)
+    for exchange in exchanges:
+        if exchange.adversary:
+            exchange.adversary.revealed = knowledge
+
+
+def carry_out(exchanges: list[Exchange]) -> None:
+    """Drives the exchanges of all the ranks, in rank order, to their end."""
+    # Unlike zip, zip_longest runs every script to its end, which is where each node mixes.
+    for steps in zip_longest(*(exchange.steps() for exchange in exchanges)):
+        for rank, step in enumerate(steps):
+            for sender in step.incoming:
+                message = steps[sender].outgoing[rank]
+                steps[sender].bytes_sent += message.nbytes
+                step.bytes_received += message.nbytes
+                step.deliver(sender, message)

@@ -1,0 +1,30 @@
+"""Seconds spent in each phase of a round."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Stopwatch:
+    """Time in a nested phase counts for that phase alone, so the phases add up."""
+
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._phase: str | None = None
+        self._since = 0.0
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        outer = self._switch(phase)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def _switch(self, phase: str | None) -> str | None:
+        now, previous = time.perf_counter(), self._phase
+        if previous:
+            self.seconds[previous] += now - self._since
+        self._phase, self._since = phase, now
+        return previous

@@ -1,0 +1,109 @@
+"""Who is whose neighbour in each round. Every node derives the same graphs."""
+
+from functools import lru_cache
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+
+from peerfl.config import Config
+from peerfl.errors import InputError, unknown
+from peerfl.randomness import derive, generator
+from peerfl.topology.files import read_graph
+
+KINDS = ("full", "ring", "er", "regular")
+
+
+def is_file(spec: str) -> bool:
+    """Anything but a built-in kind, or a bare word that must be a misspelling of one."""
+    kind = spec.partition(":")[0]
+    return kind.lower() not in KINDS and (not kind.isalpha() or Path(spec).exists())
+
+
+class Topology:
+    """A graph whose edges are each present with one probability, drawn anew every round."""
+
+    def __init__(self, links: np.ndarray, probability: float, seed: int) -> None:
+        self.links = links  # boolean adjacency: a full graph of thousands of nodes stays small
+        self.probability = probability
+        self.seed = seed
+        self._drawn = (-1, links)
+
+    @staticmethod
+    def of(config: Config) -> "Topology":
+        if not is_file(config.topology):
+            return _generate(config.topology.lower(), config.nodes, config.seed)
+        topology = Topology.read(Path(config.topology), config.seed)
+        if topology.nodes != config.nodes:
+            raise InputError(
+                f"{config.topology} has {topology.nodes} nodes, but --nodes is {config.nodes}"
+            )
+        return topology
+
+    @staticmethod
+    def read(path: Path, seed: int) -> "Topology":
+        graph = read_graph(path)
+        probability = _probability(graph.graph.get("edge_probability", 1), str(path))
+        return Topology(_adjacency(graph), probability, seed)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.links)
+
+    def adjacency(self, round: int) -> np.ndarray:
+        if self.probability < 1 and self._drawn[0] != round:
+            draws = generator(self.seed, "graph", round).random(self.links.shape)
+            upper = np.triu(self.links & (draws < self.probability))
+            self._drawn = (round, upper | upper.T)
+        return self._drawn[1]
+
+    def neighbours(self, rank: int, round: int) -> list[int]:
+        return np.flatnonzero(self.adjacency(round)[rank]).tolist()
+
+    def contacts(self, rank: int) -> list[int]:
+        """Everyone who may be a neighbour in some round."""
+        return np.flatnonzero(self.links[rank]).tolist()
+
+    def graph(self, round: int) -> nx.Graph:
+        return nx.from_numpy_array(self.adjacency(round), edge_attr=None)
+
+
+@lru_cache(maxsize=4)
+def _generate(spec: str, nodes: int, seed: int) -> Topology:
+    kind, _, argument = spec.partition(":")
+    everyone = ~np.eye(nodes, dtype=bool)
+    if spec == "full":
+        return Topology(everyone, 1, seed)
+    if spec == "ring":
+        return Topology(_adjacency(nx.cycle_graph(nodes)) & everyone, 1, seed)
+    if kind == "er":
+        return Topology(everyone, _probability(argument, f"--topology {spec}"), seed)
+    if kind == "regular":
+        return Topology(_adjacency(_regular(argument, nodes, seed)), 1, seed)
+    raise InputError(unknown("topology", spec, ("full", "ring", "er:0.45", "regular:4")))
+
+
+def _regular(argument: str, nodes: int, seed: int) -> nx.Graph:
+    if not argument.isdecimal() or not 0 < int(argument) < nodes or int(argument) * nodes % 2:
+        raise InputError(
+            f"--topology regular:{argument} does not fit --nodes {nodes}: the degree must be "
+            "a whole number from 1 to nodes - 1, and degree × nodes must be even"
+        )
+    degree, seed = int(argument), derive(seed, "graph")
+    if degree <= nodes / 2:
+        return nx.random_regular_graph(degree, nodes, seed)
+    # networkx stalls on dense regular graphs.
+    return nx.complement(nx.random_regular_graph(nodes - 1 - degree, nodes, seed))
+
+
+def _probability(value: str | float, source: str) -> float:
+    try:
+        if 0 <= float(value) <= 1:
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{source}: the edge probability must be from 0 to 1, not {value!r}")
+
+
+def _adjacency(graph: nx.Graph) -> np.ndarray:
+    return nx.to_numpy_array(graph, nodelist=range(len(graph)), dtype=bool, weight=None)

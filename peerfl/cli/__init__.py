@@ -1,0 +1,40 @@
+"""The command line. Each verb is a module that parses, calls and prints."""
+
+import importlib
+import logging
+from typing import Any
+
+import click
+
+from peerfl import __version__
+from peerfl.errors import PeerflError
+
+VERBS = ("run", "simulate", "node", "check", "sweep", "report", "topology")
+INTERRUPTED = 130
+
+
+class Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in VERBS:
+            return None
+        return getattr(importlib.import_module(f"peerfl.cli.{cmd_name}"), cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logging.basicConfig(format="%(message)s")
+        try:
+            return super().invoke(ctx)
+        except PeerflError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(error.exit_status)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Federated learning with no server, in which some peers lie."""

@@ -25,7 +25,7 @@ def build(name: str, spec: DatasetSpec) -> nn.Module:
     if name == "lstm":
         return Lstm(spec.classes)
     if name == "mlp":
-        return nn.Sequential(*_head(math.prod(spec.shape), [64], 0.0, spec.classes))
+        return nn.Sequential(*_head(math.prod(spec.shape), [32], 0.0, spec.classes))
     kernel, groups, hidden, dropout = CONVOLUTIONAL[name]
     channels, height, width = spec.shape
     layers: list[nn.Module] = []

@@ -44,6 +44,7 @@ class NodeFolder:
         self.model = self.path / "model.safetensors"
         self.pid = self.path / "pid"
         self.error = self.path / "error.txt"
+        self._discarded = self.path / "model.discarded"
         self._lock = self.path / ".lock"
 
     @staticmethod
@@ -72,7 +73,13 @@ class NodeFolder:
     @property
     def finished(self) -> bool:
         """The model is exported last, and only after the last round."""
-        return self.model.exists()
+        return self.model.exists() or self._discarded.exists()
+
+    def discard_weights(self) -> None:
+        """Frees a finished node's disk space, and leaves a mark that it finished."""
+        self._discarded.touch()
+        for path in self.path.glob("*.safetensors"):
+            path.unlink()
 
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Self-contained HTML pages, for one run or for many. No torch is imported."""

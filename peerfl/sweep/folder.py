@@ -1,0 +1,80 @@
+"""The layout of a sweep's folder: a run folder for each cell, and the list of current cells."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from peerfl import settings
+from peerfl.errors import InputError
+from peerfl.files import write_atomically
+from peerfl.results.folder import FORMAT, make_directory
+from peerfl.results.report.outcome import Outcome, phase_seconds
+from peerfl.results.summary import write_summary
+from peerfl.sweep.grid import Cell
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.table = path / "results.csv"
+        self.manifest = path / "sweep.json"
+
+    def run(self, cell: Cell) -> Path:
+        return self.path / "runs" / cell.name
+
+    @contextmanager
+    def claim(self, cells: list[Cell]) -> Iterator[None]:
+        """Holds the folder for one sweep, and notes which of its runs belong to this grid."""
+        if (self.path / "config.yaml").exists():
+            raise InputError(f"{self.path} holds a run, not a sweep; choose another --out")
+        make_directory(self.path / "runs")
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"the sweep in {self.path} is still going") from None
+        with held:
+            runs = {c.name: c.config.model_dump(mode="json", exclude_defaults=True) for c in cells}
+            write_atomically(self.manifest, json.dumps({"format": FORMAT, "runs": runs}, indent=1))
+            yield
+
+    def cells(self) -> list[Cell]:
+        manifest = _read(self.manifest)
+        settings.check_format(self.manifest, manifest)
+        runs = manifest.get("runs")
+        if not isinstance(runs, dict) or not all(
+            name == Path(name).name != ".." and isinstance(runs[name], dict) for name in runs
+        ):
+            raise InputError(f"{self.manifest} is damaged; start the sweep again to rewrite it")
+        return [Cell(name, settings.validate(values)) for name, values in runs.items()]
+
+    def outcome(self, cell: Cell) -> Outcome:
+        """As last recorded: reading thousands of runs' rounds again would take minutes."""
+        stored = _read(self.run(cell) / "outcome.json")
+        summary = _read(self.run(cell) / "summary.json") if stored else {}
+        seconds, error = stored.get("seconds", {}), stored.get("error")
+        return Outcome(cell.name, cell.config, summary, seconds, error)
+
+    def record(self, cell: Cell, error: str | None) -> Outcome:
+        """Sums up whatever the cell's run has left behind."""
+        out, outcome = self.run(cell), Outcome(cell.name, cell.config, error=error)
+        if (out / "config.yaml").exists():
+            try:
+                outcome = replace(outcome, summary=write_summary(out), seconds=phase_seconds(out))
+            except InputError as damage:
+                outcome = replace(outcome, error=error or str(damage))
+        stored = {"seconds": outcome.seconds, "error": outcome.error}
+        write_atomically(out / "outcome.json", json.dumps(stored))
+        return outcome
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}

@@ -1,0 +1,149 @@
+"""Expands a grid file into validated cells, each with a name that its settings alone decide."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from peerfl import settings
+from peerfl.config import Config, share_of
+from peerfl.errors import InputError, unknown
+from peerfl.files import read_yaml
+
+MAX_CELLS = 20_000
+MODES = ("simulate", "run")
+ATTACK_SETTINGS = ("attack", "byzantine", "attack_scale", "omniscient")
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    config: Config
+
+
+@dataclass(frozen=True)
+class Grid:
+    cells: list[Cell]
+    out: Path
+    mode: str
+    keep_models: bool
+
+
+def read_grid(file: Path | str, **options: Any) -> Grid:
+    """Options win over the grid's axes, and those over the file's base."""
+    file = Path(file)
+    base = read_yaml(file)
+    settings.check_format(file, base)
+    blocks = base.pop("grid", None) or {}
+    flags = settings.anchor(options, Path.cwd())
+    base = _merge(settings.anchor(base, file.parent), flags)
+    mode = _choice(base, "mode", MODES)
+    keep_models = _choice(base, "keep_models", ("true", "false")) == "true"
+    out = settings.validate({"out": base.pop("out", Path("runs", file.stem).absolute())}).out
+    assert out
+    for key, value in base.items():
+        if isinstance(value, list | dict):
+            raise InputError(f"{_where(key)} has several values; put it under `grid:`")
+
+    blocks = blocks if isinstance(blocks, list) else [blocks]
+    if not all(isinstance(block, dict) for block in blocks):
+        raise InputError(f"{file}: `grid` must be a mapping of axes, or a list of such mappings")
+    if (count := sum(map(_count, blocks))) > MAX_CELLS:
+        raise InputError(f"{file} has {count:,} cells; the limit is {MAX_CELLS:,}")
+    points = [point for block in blocks for point in _expand(block)]
+    axes = {key for point in points for key in point}
+    flags = {key: flags[key] for key in flags if key in base}
+    cells: dict[str, Cell] = {}
+    for point in points:
+        values = settings.anchor(_merge(base, point, flags), file.parent)
+        config = _config(_fold(values), mode)
+        name = _name(config, mode, axes)
+        cells.setdefault(name, Cell(name, config))
+    return Grid(list(cells.values()), out, mode, keep_models)
+
+
+def _where(key: str) -> str:
+    return f"{key.where}: {key}" if hasattr(key, "where") else settings.flag(key)
+
+
+def _choice(values: Values, name: str, valid: tuple[str, ...]) -> str:
+    """Takes out a setting of the sweep itself. The first valid value is the default."""
+    key = next((key for key in values if key == name), name)
+    value = str(values.pop(key, valid[0])).lower()
+    if value not in valid:
+        raise InputError(f"{_where(key)}: {unknown('value', value, valid)}")
+    return value
+
+
+def _merge(*layers: Mapping[str, Any]) -> Values:
+    """Later layers win, and keep their own keys, which carry the line for error messages."""
+    merged: Values = {}
+    for layer in layers:
+        merged = {key: value for key, value in merged.items() if key not in layer} | dict(layer)
+    return merged
+
+
+def _items(key: str, value: Any) -> list[Any]:
+    if value == []:
+        raise InputError(f"{_where(key)} has no values")
+    return value if isinstance(value, list) else [value]
+
+
+def _count(block: Values) -> int:
+    return math.prod(
+        sum(_count(item) if isinstance(item, dict) else 1 for item in _items(key, value))
+        for key, value in block.items()
+    )
+
+
+def _expand(block: Values) -> list[Values]:
+    axes = [
+        [
+            choice
+            for item in _items(key, value)
+            for choice in (_expand(item) if isinstance(item, dict) else [{key: item}])
+        ]
+        for key, value in block.items()
+    ]
+    return [_merge(*choices) for choices in product(*axes)]
+
+
+def _fold(values: Values) -> Values:
+    """Without attackers every attack is the same run, so such cells get the same settings."""
+    try:
+        nodes = int(values.get("nodes", Config.model_fields["nodes"].default))
+        peaceful = str(values.get("attack")).lower() == "none"
+        peaceful = peaceful or share_of(float(values["byzantine"]), nodes) == 0
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return values  # validation says what is wrong
+    return {k: v for k, v in values.items() if k not in ATTACK_SETTINGS} if peaceful else values
+
+
+def _config(values: Values, mode: str) -> Config:
+    for key in values:
+        if key in ("out", "mode", "keep_models"):
+            raise InputError(f"{_where(key)} is the same for the whole sweep, so it is no axis")
+        if key in ("resume", "peers", "rank"):
+            raise InputError(f"{_where(key)} does not apply: a sweep starts and resumes its runs")
+    config = settings.gather(None, values)
+    if mode == "run" and config.omniscient:
+        raise InputError("--omniscient needs `mode: simulate`")
+    if mode == "simulate" and config.backend != "gloo":
+        raise InputError(f"--backend {config.backend} needs `mode: run`")
+    return config
+
+
+def _name(config: Config, mode: str, axes: Collection[str]) -> str:
+    # Another data folder may hold other data; threads and the like count only as axes.
+    ignored = settings.OPERATIONAL - {"data_dir", *axes}
+    identity = config.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+    digest = hashlib.sha256(json.dumps([mode, identity], sort_keys=True).encode()).hexdigest()
+    rule, attack = (name.rpartition(":")[2][:30] for name in (config.rule, config.attack))
+    name = f"{rule}_{attack}_{config.byzantine:g}_seed{str(config.seed)[:20]}_{digest[:10]}"
+    return re.sub(r"[^\w.-]", "", name)

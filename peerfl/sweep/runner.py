@@ -1,0 +1,57 @@
+"""Runs the cells of a grid that are not yet complete, and tabulates all of them."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from peerfl.results.folder import NodeFolder, make_directory
+from peerfl.results.report.outcome import Outcome
+from peerfl.runtime.environment import cores
+from peerfl.sweep.folder import SweepFolder
+from peerfl.sweep.grid import Cell, Grid
+from peerfl.sweep.pool import work_through
+from peerfl.sweep.table import write_table
+
+
+def run_sweep(
+    grid: Grid,
+    jobs: int | None = None,
+    on_start: Callable[[list[Cell]], None] = lambda cells: None,
+    on_outcome: Callable[[Outcome], None] = lambda outcome: None,
+) -> list[Outcome]:
+    """`on_start` is given the cells left to run. The table is written however the sweep ends."""
+    folder = SweepFolder(grid.out)
+    with folder.claim(grid.cells):
+        todo = [cell for cell in grid.cells if folder.outcome(cell).status != "complete"]
+        on_start(todo)
+        widest = max((_processes(grid, c) * (c.config.threads or 1) for c in todo), default=1)
+        jobs = max(1, min(jobs or cores() // widest, len(todo)))
+        try:
+            requests = ((cell, _job(grid, folder, cell, jobs)) for cell in todo)
+            with closing(work_through(requests, jobs)) as ended:
+                for cell, error in ended:
+                    outcome = folder.record(cell, error)
+                    if outcome.status == "complete" and not grid.keep_models:
+                        for node in NodeFolder.all_in(folder.run(cell)):
+                            node.discard_weights()
+                    on_outcome(outcome)
+        finally:
+            outcomes = [folder.outcome(cell) for cell in grid.cells]
+            write_table(folder.table, outcomes)
+    return outcomes
+
+
+def _processes(grid: Grid, cell: Cell) -> int:
+    return cell.config.nodes if grid.mode == "run" else 1
+
+
+def _job(grid: Grid, folder: SweepFolder, cell: Cell, jobs: int) -> dict[str, Any]:
+    out = folder.run(cell)
+    resume = (out / "config.yaml").exists()
+    if not resume:
+        shutil.rmtree(out, ignore_errors=True)  # a start that got nowhere
+    make_directory(out)
+    threads = cell.config.threads or max(1, cores() // jobs // _processes(grid, cell))
+    config = cell.config.replace(out=out, resume=resume, threads=threads)
+    return {"mode": grid.mode, "options": config.model_dump(mode="json")}

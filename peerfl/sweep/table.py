@@ -1,0 +1,45 @@
+"""results.csv: a row for each run, a column for each setting and each measure."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from peerfl import settings
+from peerfl.files import write_atomically
+from peerfl.results.report.outcome import Outcome
+
+MEASURES = (
+    *("honest_accuracy", "worst_honest_accuracy", "honest_loss", "attack_success_rate"),
+    *("byzantine_accepted_rate", "honest_accepted_rate"),
+    *("bytes_sent", "bytes_received", "bytes_full"),
+)
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def write_table(path: Path, outcomes: list[Outcome]) -> None:
+    phases = sorted({phase for outcome in outcomes for phase in outcome.seconds})
+    rows = [_row(outcome, phases) for outcome in outcomes]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerows(rows[:1] and [rows[0]])
+    writer.writerows(map(_inert, row.values()) for row in rows)
+    write_atomically(path, text.getvalue())
+
+
+def _row(outcome: Outcome, phases: list[str]) -> dict[str, Any]:
+    return {
+        "run": outcome.name,
+        "status": outcome.status,
+        **outcome.config.model_dump(mode="json", exclude=settings.TRANSIENT),
+        "test_error_rate": outcome.error_rate,
+        **{key: outcome.summary.get(key) for key in MEASURES},
+        **{f"seconds_{phase}": outcome.seconds.get(phase) for phase in phases},
+        "error": outcome.error,
+    }
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS)
+    return f"'{value}" if is_formula else value

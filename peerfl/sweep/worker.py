@@ -1,0 +1,85 @@
+"""A process that does one run after another, so that torch is imported once.
+
+Each line of its input is a job, and it answers each with a line: the error, or null. When its
+input ends, for whatever reason the sweep has gone, it ends with all that it started.
+"""
+
+import json
+import logging
+import os
+import queue
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from peerfl import settings
+from peerfl.errors import PeerflError
+
+
+def kill_tree(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in [*root.children(recursive=True), root]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def serve() -> None:
+    # The user's code may read and print, so the pipes move out of its way.
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    logging.basicConfig(format="%(message)s")
+    jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in requests:
+            jobs.put(line)
+        kill_tree(os.getpid())
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        print(json.dumps(_attempt(**json.loads(jobs.get()))), file=replies, flush=True)
+
+
+def _attempt(mode: str, options: dict[str, Any]) -> str | None:
+    log = Path(options["out"], "log.txt")
+    try:
+        with log.open("w") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        return _simulate(options) if mode == "simulate" else _launch(options, log)
+    except PeerflError as error:
+        print(error, file=sys.stderr)
+        return str(error)
+    except Exception as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {error}"
+    finally:
+        sys.stdout.flush()
+
+
+def _simulate(options: dict[str, Any]) -> None:
+    from peerfl.runtime.simulation import simulate
+
+    simulate(**options)
+
+
+def _launch(options: dict[str, Any], log: Path) -> str | None:
+    flags = [_flag(key, value) for key, value in options.items() if value is not None]
+    status = subprocess.run([sys.executable, "-m", "peerfl", "run", *flags]).returncode
+    if status == 0:
+        return None
+    _, found, message = log.read_text(errors="replace").rpartition("Error: ")
+    return message.strip() if found else f"peerfl run ended with status {status}"
+
+
+def _flag(key: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return settings.flag(key if value else f"no_{key}")
+    return f"{settings.flag(key)}={value}"

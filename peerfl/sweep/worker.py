@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+import peerfl
 from peerfl import settings
 from peerfl.errors import PeerflError
 
@@ -53,7 +54,10 @@ def _attempt(mode: str, options: dict[str, Any]) -> str | None:
         with log.open("w") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
-        return _simulate(options) if mode == "simulate" else _launch(options, log)
+        if mode == "run":
+            return _launch(options, log)
+        peerfl.simulate(**options)
+        return None
     except PeerflError as error:
         print(error, file=sys.stderr)
         return str(error)
@@ -62,12 +66,6 @@ def _attempt(mode: str, options: dict[str, Any]) -> str | None:
         return f"{type(error).__name__}: {error}"
     finally:
         sys.stdout.flush()
-
-
-def _simulate(options: dict[str, Any]) -> None:
-    from peerfl.runtime.simulation import simulate
-
-    simulate(**options)
 
 
 def _launch(options: dict[str, Any], log: Path) -> str | None:

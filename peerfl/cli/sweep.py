@@ -36,7 +36,7 @@ def sweep(grid_file: Path, jobs: int | None, dry_run: bool, **options: Any) -> N
     outcomes = _run_with_progress(grid, jobs)
     complete = sum(outcome.status == "complete" for outcome in outcomes)
     click.echo(f"{complete} of {len(outcomes)} runs complete")
-    click.echo(f"Table:  {grid.out / 'results.csv'}")
+    click.echo(f"Table:  {grid.out / 'results.csv'}\nReport: {grid.out / 'report.html'}")
     if complete < len(outcomes):
         sys.exit(3 if complete else 1)
 

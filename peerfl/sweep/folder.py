@@ -16,12 +16,14 @@ from peerfl.results.folder import FORMAT, make_directory
 from peerfl.results.report.outcome import Outcome, phase_seconds
 from peerfl.results.summary import write_summary
 from peerfl.sweep.grid import Cell
+from peerfl.sweep.table import write_table
 
 
 class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.table = path / "results.csv"
+        self.page = path / "report.html"
         self.manifest = path / "sweep.json"
 
     def run(self, cell: Cell) -> Path:
@@ -46,9 +48,7 @@ class SweepFolder:
         manifest = _read(self.manifest)
         settings.check_format(self.manifest, manifest)
         runs = manifest.get("runs")
-        if not isinstance(runs, dict) or not all(
-            name == Path(name).name != ".." and isinstance(runs[name], dict) for name in runs
-        ):
+        if not (runs and isinstance(runs, dict) and all(map(_is_cell, runs, runs.values()))):
             raise InputError(f"{self.manifest} is damaged; start the sweep again to rewrite it")
         return [Cell(name, settings.validate(values)) for name, values in runs.items()]
 
@@ -58,6 +58,15 @@ class SweepFolder:
         summary = _read(self.run(cell) / "summary.json") if stored else {}
         seconds, error = stored.get("seconds", {}), stored.get("error")
         return Outcome(cell.name, cell.config, summary, seconds, error)
+
+    def refresh(self) -> list[Outcome]:
+        """Sums up again each run that has ended, and rewrites the table."""
+        outcomes = []
+        for cell in self.cells():
+            known = self.outcome(cell)
+            outcomes.append(known if known.status == "pending" else self.record(cell, known.error))
+        write_table(self.table, outcomes)
+        return outcomes
 
     def record(self, cell: Cell, error: str | None) -> Outcome:
         """Sums up whatever the cell's run has left behind."""
@@ -70,6 +79,10 @@ class SweepFolder:
         stored = {"seconds": outcome.seconds, "error": outcome.error}
         write_atomically(out / "outcome.json", json.dumps(stored))
         return outcome
+
+
+def _is_cell(name: str, values: Any) -> bool:
+    return isinstance(values, dict) and name == Path(name).name != ".."
 
 
 def _read(path: Path) -> dict[str, Any]:

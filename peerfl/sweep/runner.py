@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from peerfl.results.folder import NodeFolder, make_directory
+from peerfl.results.report import write_comparison
 from peerfl.results.report.outcome import Outcome
 from peerfl.runtime.environment import cores
 from peerfl.sweep.folder import SweepFolder
@@ -39,6 +40,7 @@ def run_sweep(
         finally:
             outcomes = [folder.outcome(cell) for cell in grid.cells]
             write_table(folder.table, outcomes)
+        write_comparison(folder.page, outcomes, grid.out.name)
     return outcomes
 
 

@@ -22,7 +22,7 @@ def write_table(path: Path, outcomes: list[Outcome]) -> None:
     rows = [_row(outcome, phases) for outcome in outcomes]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerows(rows[:1] and [rows[0]])
+    writer.writerow(rows[0].keys())
     writer.writerows(map(_inert, row.values()) for row in rows)
     write_atomically(path, text.getvalue())
 

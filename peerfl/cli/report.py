@@ -1,0 +1,46 @@
+"""peerfl report"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from peerfl.results.report.outcome import Outcome
+
+
+@click.command()
+@click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=Path)
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="The page that compares the folders; by default comparison.html, if there are several.",
+)
+def report(folders: tuple[Path, ...], out: Path | None) -> None:
+    """Rewrite the summary and report of each run or sweep, and compare several."""
+    from peerfl.results.folder import make_directory
+    from peerfl.results.report import write_comparison
+
+    distinct = list({folder.resolve(): folder for folder in folders}.values())
+    outcomes = [outcome for folder in distinct for outcome in _rewrite(folder)]
+    if out or len(distinct) > 1:
+        out = out or Path("comparison.html")
+        make_directory(out.parent)
+        click.echo(write_comparison(out, outcomes, out.stem))
+
+
+def _rewrite(folder: Path) -> list["Outcome"]:
+    from peerfl import settings
+    from peerfl.results.report import write_comparison, write_report
+    from peerfl.results.report.outcome import Outcome, phase_seconds
+    from peerfl.results.summary import write_summary
+    from peerfl.sweep.folder import SweepFolder
+
+    sweep = SweepFolder(folder)
+    if sweep.manifest.exists():
+        outcomes = sweep.refresh()
+        click.echo(write_comparison(sweep.page, outcomes, folder.resolve().name))
+        return outcomes
+    summary = write_summary(folder)
+    click.echo(write_report(folder))
+    return [Outcome(str(folder), settings.load(folder), summary, phase_seconds(folder))]

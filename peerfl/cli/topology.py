@@ -1,0 +1,100 @@
+"""peerfl topology"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from peerfl.errors import InputError
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+    from peerfl.topology import Topology
+
+IMAGE_FORMATS = (".png", ".svg", ".pdf")
+MAX_LISTED = 32
+MAX_SEARCH = 10**7  # nodes × links; the diameter takes a search from every node
+
+
+@click.command()
+@click.argument("spec", metavar="[SPEC_OR_FILE]", required=False)
+@click.option("--topology", "named", metavar="TEXT", help="The same as the argument.")
+@click.option("--nodes", metavar="N", help="Number of nodes; by default a file's own, or else 8.")
+@click.option("--seed", metavar="N", help="The run's seed.  [default: 0]")
+@click.option("--round", type=click.IntRange(0), default=0, help="Which round's graph, from 0.")
+@click.option("--draw", type=click.Path(path_type=Path), help="Draw it in a .png, .svg or .pdf.")
+def topology(
+    spec: str | None,
+    named: str | None,
+    nodes: str | None,
+    seed: str | None,
+    round: int,
+    draw: Path | None,
+) -> None:
+    """Show a graph's degrees and connectivity: full, ring, er:P, regular:K, or a file."""
+    if spec and named:
+        raise InputError("give the topology once: as the argument, or as --topology")
+    if draw and draw.suffix.lower() not in IMAGE_FORMATS:
+        raise InputError(f"--draw {draw}: the name must end in {', '.join(IMAGE_FORMATS)}")
+    chosen = _load(spec or named or "full", nodes, seed)
+    graph = chosen.graph(round)
+    if chosen.probability < 1:
+        click.echo(f"round {round}; each round keeps a link with probability {chosen.probability}")
+    click.echo(_describe(graph))
+    if draw:
+        _draw(graph, draw)
+        click.echo(f"drawn in {draw}")
+
+
+def _load(spec: str, nodes: str | None, seed: str | None) -> "Topology":
+    from peerfl import settings
+    from peerfl.topology import Topology, is_file
+
+    options = {"topology": spec, "nodes": nodes, "seed": seed}
+    config = settings.validate(settings.anchor(options, Path.cwd()))
+    if nodes is None and is_file(config.topology):
+        return Topology.read(Path(config.topology), config.seed)
+    return Topology.of(config)
+
+
+def _describe(graph: "nx.Graph") -> str:
+    import networkx as nx
+
+    degrees = [degree for _, degree in graph.degree]
+    parts = nx.number_connected_components(graph)
+    mean = sum(degrees) / len(graph)
+    facts = {
+        "nodes": len(graph),
+        "links": graph.number_of_edges(),
+        "degree": f"min {min(degrees)}, mean {mean:.1f}, max {max(degrees)}",
+        "connected": "yes" if parts == 1 else f"no, {parts} parts",
+        "isolated": _ranks(nx.isolates(graph)),
+        "cut nodes": _ranks(nx.articulation_points(graph)),
+    }
+    if parts == 1 and len(graph) * graph.number_of_edges() <= MAX_SEARCH:
+        facts["diameter"] = nx.diameter(graph)
+    lines = [f"{name:<10} {value}" for name, value in facts.items()]
+    if len(graph) <= MAX_LISTED:
+        lines += ["", "node  degree  neighbours"]
+        lines += [f"{node:>4}  {degrees[node]:>6}  {_ranks(graph[node])}" for node in graph]
+    return "\n".join(lines)
+
+
+def _ranks(nodes: Iterable[int]) -> str:
+    ranks = sorted(nodes)
+    more = f" and {len(ranks) - MAX_LISTED} more" if len(ranks) > MAX_LISTED else ""
+    return (" ".join(map(str, ranks[:MAX_LISTED])) or "none") + more
+
+
+def _draw(graph: "nx.Graph", path: Path) -> None:
+    from peerfl.files import write_atomically
+    from peerfl.results.folder import make_directory
+    from peerfl.results.report.figures import render, style
+    from peerfl.results.report.network import draw_network
+
+    with style():
+        image = render(draw_network(graph, size=(5, 5)), path.suffix[1:].lower())
+    make_directory(path.parent)
+    write_atomically(path, image)

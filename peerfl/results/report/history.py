@@ -1,0 +1,96 @@
+"""What a run's records say, gathered in one pass that never holds them all."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from peerfl.results.folder import NodeFolder, Record
+
+MAX_POINTS = 400
+METRICS = ("accuracy", "loss", "attack_success_rate")
+
+
+class Series:
+    """The count, sum, least and greatest of a measure in each round."""
+
+    def __init__(self) -> None:
+        self._rounds: dict[int, tuple[int, float, float, float]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._rounds)
+
+    def add(self, round: int, *values: float | None) -> None:
+        if measured := [value for value in values if value is not None]:
+            count, total, low, high = self._rounds.get(round, (0, 0, math.inf, -math.inf))
+            count, total = count + len(measured), total + sum(measured)
+            self._rounds[round] = count, total, min(low, *measured), max(high, *measured)
+
+    def band(self) -> np.ndarray:
+        """Four rows: the rounds done, and the mean, least and greatest value."""
+        done, count, total, low, high = self._columns()
+        return _thinned(np.stack([done, total / count, low, high]))
+
+    def cumulative(self) -> np.ndarray:
+        """Two rows: the rounds done, and the total so far."""
+        done, _, total, _, _ = self._columns()
+        return _thinned(np.stack([np.append(0, done), np.append(0, total.cumsum())]))
+
+    def _columns(self) -> np.ndarray:
+        return np.array([(t + 1, *self._rounds[t]) for t in sorted(self._rounds)], float).T
+
+
+def _thinned(rows: np.ndarray) -> np.ndarray:
+    count = rows.shape[1]
+    return rows[:, np.linspace(0, count - 1, min(count, MAX_POINTS)).round().astype(int)]
+
+
+class History:
+    """Series and verdicts are the honest nodes' alone."""
+
+    def __init__(self, out: Path, attackers: Collection[int]) -> None:
+        self.attackers = attackers
+        self.series: defaultdict[str, Series] = defaultdict(Series)
+        self.met: Counter[tuple[int, int]] = Counter()  # by node and neighbour
+        self.mixed: Counter[tuple[int, int]] = Counter()
+        self.reasons: Counter[tuple[str, str, bool]] = Counter()  # verdict, reason, is an attacker
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.played = 0
+        self.rounds: Counter[int] = Counter()  # by node
+        self.skipped: Counter[int] = Counter()
+        self.last: dict[int, Record] = {}  # each node's last round with an exchange
+        for folder in NodeFolder.all_in(out):
+            for record in folder.records():
+                self._add(folder.rank, record)
+
+    def _add(self, rank: int, record: Record) -> None:
+        self.rounds[rank] += 1
+        if record["skipped"]:
+            self.skipped[rank] += 1
+            return
+        self.last[rank] = record
+        if rank in self.attackers:
+            return
+        self.played += 1
+        for phase, seconds in record["seconds"].items():
+            self.seconds[phase] += seconds
+        for key in (*METRICS, "bytes_received", "bytes_full"):
+            self.series[key].add(record["round"], record[key])
+        self._add_verdicts(rank, record)
+
+    def _add_verdicts(self, rank: int, record: Record) -> None:
+        ratios: defaultdict[str, list[float]] = defaultdict(list)
+        for name, entry in record["neighbours"].items():
+            neighbour = int(name)
+            lies = neighbour in self.attackers
+            self.reasons[entry["verdict"], entry["reason"], lies] += 1
+            if entry["verdict"] != "absent":
+                self.met[rank, neighbour] += 1
+            if entry["distance"] and entry["threshold"]:
+                ratio = entry["distance"] / entry["threshold"]
+                ratios["attacker_distance" if lies else "honest_distance"].append(ratio)
+        self.mixed.update((rank, neighbour) for neighbour in record["mixed"])
+        for key, values in ratios.items():
+            self.series[key].add(record["round"], *values)

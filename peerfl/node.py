@@ -48,6 +48,7 @@ class Node:
         done, state = self.store.recover(at_most)
         if state:
             self.member.restore(state)
+        self.judge.begin(done)
         return done
 
     def train(self, round: int) -> Exchange:

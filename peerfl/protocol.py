@@ -18,7 +18,7 @@ from torch import Tensor
 
 from peerfl.attacks.adversary import Adversary
 from peerfl.attacks.base import Shown
-from peerfl.defense.base import Context, Rule, Verdict
+from peerfl.defense.base import NEAREST, Context, Rule, Verdict
 from peerfl.defense.buffers import BufferMixer
 from peerfl.defense.vectors import distance
 from peerfl.learning.flat import FlatModel
@@ -202,7 +202,8 @@ class Exchange:
 
 def _entry(verdict: Verdict, mixed: bool) -> dict[str, Any]:
     if mixed:
-        outcome, reason = "accepted", "passed" if verdict.passed else "nearest, as nobody passed"
+        passed = verdict.passed and verdict.reason != NEAREST
+        outcome, reason = "accepted", "passed" if passed else NEAREST
     elif verdict is ABSENT:
         outcome, reason = "absent", verdict.reason
     else:

@@ -15,6 +15,8 @@ from peerfl.config import Config, share_of
 from peerfl.defense.sketch import CountSketch
 from peerfl.defense.vectors import norm
 
+NEAREST = "nearest, as nobody passed"  # why a model was mixed in although it failed
+
 
 class Verdict(NamedTuple):
     passed: bool

@@ -40,6 +40,9 @@ class Krum(HoldingRule):
         rank = list(models)[winner - 1]
         return models[rank], [rank]
 
+    def own_weight(self) -> float:
+        return 0.0  # the winner's statistics go with its weights
+
     def concern(self, degree: int) -> str | None:
         return _concern(self.config, degree)
 

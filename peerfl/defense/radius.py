@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from peerfl.config import Config
-from peerfl.defense.base import Context, Rule, Verdict
+from peerfl.defense.base import NEAREST, Context, Rule, Verdict
 from peerfl.defense.vectors import distance as distance_between
 from peerfl.defense.vectors import distances, norm
 
@@ -68,7 +68,8 @@ class SketchGuard(Rule):
         else:
             verdict = within(distance, context.radius, "model")
         if rank == self._fallback:
-            return verdict if self.config.verify == "sketch" else verdict._replace(passed=True)
+            excused = not verdict.passed and self.config.verify == "full"
+            return verdict._replace(passed=True, reason=NEAREST) if excused else verdict
         # Between the radius and γ_eff, the sketch's own error may have let an honest model by.
         if not verdict.passed and distance > context.sketch.stretch() * context.radius:
             self.malformed(rank)

@@ -1,6 +1,7 @@
 """Gathers a Config from a file, flags and a run to resume, and stores it again."""
 
 from collections.abc import Mapping
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +67,9 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if not isinstance(value, str | Path):
             return value
         text = str(value)
-        is_path = key in PATHS or (key == "topology" and topology.is_file(text))
+        is_path = key in PATHS or (key == "topology" and topology.is_file(text, folder))
         is_code = key in NAMED and text.rpartition(":")[0].endswith(".py")
-        return str((folder / Path(text).expanduser()).absolute()) if is_path or is_code else text
+        return str((folder / expanduser(text)).absolute()) if is_path or is_code else text
 
     return {key: absolute(key, value) for key, value in values.items() if value is not None}
 

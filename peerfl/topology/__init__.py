@@ -1,5 +1,6 @@
 """Who is whose neighbour in each round. Every node derives the same graphs."""
 
+import os
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,10 +15,12 @@ from peerfl.topology.files import read_graph
 KINDS = ("full", "ring", "er", "regular")
 
 
-def is_file(spec: str) -> bool:
+def is_file(spec: str, folder: Path = Path()) -> bool:
     """Anything but a built-in kind, or a bare word that must be a misspelling of one."""
     kind = spec.partition(":")[0]
-    return kind.lower() not in KINDS and (not kind.isalpha() or Path(spec).exists())
+    if kind.lower() in KINDS:
+        return False
+    return "." in kind or "/" in kind or os.path.isfile(folder / spec)
 
 
 class Topology:

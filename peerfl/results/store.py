@@ -7,6 +7,7 @@ The checkpoint before the newest is kept too.
 
 import json
 import logging
+import os
 import zlib
 from collections.abc import Callable
 from itertools import islice
@@ -54,6 +55,9 @@ class NodeStore:
         try:
             with self.folder.rounds.open("a") as file:
                 file.write(line)
+                if self.durable:  # the next checkpoint is of no use without this line
+                    file.flush()
+                    os.fsync(file.fileno())
         except OSError as error:
             raise PeerflError(f"cannot write {self.folder.rounds}: {error.strerror}") from None
 

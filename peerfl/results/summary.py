@@ -42,6 +42,8 @@ def summarise(out: Path) -> Summary:
     def final(key: str) -> list[float]:
         return [record[key] for record in finals if record[key] is not None]
 
+    # A loss that overflowed is null, and a mean of the others alone would hide the damage.
+    overflowed = any(record["loss"] is None and not record["skipped"] for record in finals)
     return {
         "format": FORMAT,
         "status": "failed" if len(lost) == len(folders) else "degraded" if lost else "complete",
@@ -53,7 +55,7 @@ def summarise(out: Path) -> Summary:
         "diverged_nodes": sorted(diverged),
         "honest_accuracy": mean(final("accuracy")),
         "worst_honest_accuracy": min(final("accuracy"), default=None),
-        "honest_loss": mean(final("loss")),
+        "honest_loss": None if overflowed else mean(final("loss")),
         "attack_success_rate": mean(final("attack_success_rate")),
         "bytes_sent": traffic.get("bytes_sent"),
         "bytes_received": traffic.get("bytes_received"),

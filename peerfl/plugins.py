@@ -13,7 +13,7 @@ from typing import Any
 
 from peerfl.errors import InputError, PeerflError, unknown
 
-_PACKAGE = str(Path(__file__).parent)
+_PACKAGE = f"{Path(__file__).parent}/"
 
 
 def is_reference(name: str) -> bool:

@@ -22,6 +22,8 @@ class FlatModel:
         self.trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not self.trainable:
             raise InputError("the model has no trainable parameters")
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            raise InputError("the model has lazy layers; pass one batch through it as you build it")
         persistent = module.state_dict().keys()
         self._buffer_names = [
             name
@@ -111,5 +113,5 @@ def _can_view(tensor: Tensor) -> bool:
 def _digest(tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()

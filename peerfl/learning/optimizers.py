@@ -23,7 +23,7 @@ def make_step(config: Config, parameters: list[nn.Parameter]) -> Callable[[], ob
 def _fused_sgd(config: Config, parameters: list[nn.Parameter]) -> Callable[[], None]:
     """torch.optim.SGD's arithmetic. That class imports the compiler, which takes seconds."""
     velocities = [torch.zeros_like(parameter) for parameter in parameters]
-    # The fused CPU kernel is right for float32 only.
+    # The fused CPU kernel leaves most of a float16 or bfloat16 tensor wrong.
     fused = all(parameter.dtype == torch.float32 for parameter in parameters)
 
     @torch.no_grad()

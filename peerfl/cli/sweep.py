@@ -56,6 +56,7 @@ def _run_with_progress(grid: "Grid", jobs: int | None) -> list["Outcome"]:
     def start(todo: list["Cell"]) -> None:
         bar.reset(task, completed=total - len(todo))
         console.print(f"{total} runs, {total - len(todo)} already complete, in {grid.out}")
+        bar.start()
 
     def show(outcome: "Outcome") -> None:
         bar.advance(task)
@@ -65,5 +66,8 @@ def _run_with_progress(grid: "Grid", jobs: int | None) -> list["Outcome"]:
             result = f"{outcome.status}: {outcome.error}"
         console.print(f"[{bar.tasks[0].completed:.0f}/{total}] {outcome.name}  {result}")
 
-    with bar:
+    try:
         return run_sweep(grid, jobs, start, show)
+    finally:
+        if console.is_terminal:
+            bar.stop()

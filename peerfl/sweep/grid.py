@@ -118,7 +118,7 @@ def _fold(values: Values) -> Values:
     """Without attackers every attack is the same run, so such cells get the same settings."""
     try:
         nodes = int(values.get("nodes", Config.model_fields["nodes"].default))
-        peaceful = str(values.get("attack")).lower() == "none"
+        peaceful = str(values.get("attack", "")).lower() == "none"
         peaceful = peaceful or share_of(float(values["byzantine"]), nodes) == 0
     except (KeyError, TypeError, ValueError, OverflowError):
         return values  # validation says what is wrong

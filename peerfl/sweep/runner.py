@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from peerfl.data import DATASETS
+from peerfl.data.sources import load_corpus
 from peerfl.results.folder import NodeFolder, make_directory
 from peerfl.results.report import write_comparison
 from peerfl.results.report.outcome import Outcome
@@ -25,6 +27,7 @@ def run_sweep(
     folder = SweepFolder(grid.out)
     with folder.claim(grid.cells):
         todo = [cell for cell in grid.cells if folder.outcome(cell).status != "complete"]
+        _load_shared_data(todo)
         on_start(todo)
         widest = max((_processes(grid, c) * (c.config.threads or 1) for c in todo), default=1)
         jobs = max(1, min(jobs or cores() // widest, len(todo)))
@@ -42,6 +45,13 @@ def run_sweep(
             write_table(folder.table, outcomes)
         write_comparison(folder.page, outcomes, grid.out.name)
     return outcomes
+
+
+def _load_shared_data(cells: list[Cell]) -> None:
+    """Builds the cache in sight of the user, and says once what would fail every run."""
+    sources = {(cell.config.dataset, cell.config.data_dir) for cell in cells}
+    if len(sources) == 1 and (source := sources.pop())[0] in DATASETS:
+        load_corpus(*source)
 
 
 def _processes(grid: Grid, cell: Cell) -> int:

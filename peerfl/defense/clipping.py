@@ -11,8 +11,12 @@ class ClippedGossip(HoldingRule):
     """w + Σ clip(w_j − w, τ) / n, where τ is the (2f+1)-th largest distance."""
 
     def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
-        self._attackers = self.context.assumed_attackers(len(neighbours))
+        self._attackers = self.context.assumed_attackers(self._pulls(len(neighbours)))
         return super().screen(neighbours, sketches)
+
+    def _pulls(self, degree: int) -> int:
+        """f counts among those pulled, or a cap of 2f or less would stop all mixing."""
+        return min(degree, self.config.max_pulls or degree)
 
     def combine(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
         if len(models) <= 2 * self._attackers:
@@ -26,6 +30,7 @@ class ClippedGossip(HoldingRule):
         return result, list(models)
 
     def concern(self, degree: int) -> str | None:
+        degree = self._pulls(degree)
         f = share_of(self.config.assumed_share, degree)
         if degree > 2 * f:
             return None

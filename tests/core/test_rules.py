@@ -238,6 +238,12 @@ def test_max_pulls_is_a_fair_lot_that_looking_close_cannot_steer():
     assert {plain.reason(0, j) for j in {1, 2, 3, 4} - set(pulled)} == {"not drawn"}
 
 
+@pytest.mark.parametrize("rule", ["clipped-gossip", "trimmed-mean", "median", "fedavg"])
+def test_a_cap_on_pulls_does_not_stop_the_mixing(rule):
+    network = Network(cluster(12), rule=rule, max_pulls=4, assumed_byzantine=0.3).play()
+    assert len(network.mixed(0)) == 4
+
+
 def test_float16_rounds_only_what_travels():
     models = cluster(2)
     network = Network(models, wire_dtype="float16").play()

@@ -43,7 +43,7 @@ class NodeFolder:
         self.rounds = self.path / "rounds.jsonl"
         self.model = self.path / "model.safetensors"
         self.pid = self.path / "pid"
-        self.error = self.path / "error.txt"
+        self.error = self.path / "error.json"
         self._discarded = self.path / "model.discarded"
         self._lock = self.path / ".lock"
 

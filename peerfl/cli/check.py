@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from peerfl.cli.options import config_file, config_options
+
+
+@click.command()
+@config_file
+@config_options
+def check(config_file: Path | None, **options: Any) -> None:
+    """Try a set-up without training, and estimate what it needs."""
+    from rich.filesize import decimal
+
+    from peerfl import settings
+    from peerfl.runtime import joining
+
+    config = (joining if options["peers"] else settings).gather(config_file, options)
+    from peerfl.runtime.advice import concerns
+    from peerfl.runtime.estimate import estimate
+    from peerfl.runtime.machine import check_device
+    from peerfl.runtime.preflight import preflight
+
+    check_device(config, 1)
+    learner = preflight(config)
+    needs, parameters = estimate(config, learner), len(learner.flat.parameters)
+    train, test = len(learner.train_data), len(learner.test_data)
+    click.echo(
+        f"Model:   {parameters:,} trainable parameters, {decimal(needs.message)} on the wire"
+    )
+    click.echo(f"Data:    node {learner.rank} has {train:,} training and {test:,} test samples")
+    click.echo(f"Graph:   {config.nodes} nodes, mean degree {needs.degree:.1f}")
+    click.echo(f"Memory:  about {decimal(needs.memory)} a node, besides torch itself and the data")
+    click.echo(f"Traffic: at most {decimal(needs.traffic)} received by an average node in a round")
+    for concern in concerns(config, parameters):
+        click.echo(f"Warning: {concern}")
+    click.echo("One batch passed through the model.")

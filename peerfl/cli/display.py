@@ -1,0 +1,133 @@
+"""What a run shows: one live line on a terminal, or plain lines in a pipe, then a summary."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import click
+from rich.console import Console, Group
+from rich.filesize import decimal
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from peerfl.config import Config
+from peerfl.errors import InputError
+from peerfl.results.failures import failures
+from peerfl.results.progress import Follower, RoundNews
+from peerfl.results.summary import EXIT_STATUS, Summary, write_summary
+
+log = logging.getLogger("peerfl")
+REFRESH_SECONDS = 0.25
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    return ", ".join(map(str, numbers))
+
+
+@contextmanager
+def progress(config: Config, out: Path) -> Iterator[Callable[[str], None]]:
+    """Follows the run in `out`. Yields a function that prints a message above the view."""
+    from peerfl.runtime.advice import concerns
+
+    attack = f"{len(config.attackers)} {config.attack}" if config.attackers else "all honest"
+    click.echo(f"{config.nodes} nodes ({attack}), {config.rule}, {config.rounds} rounds")
+    for concern in concerns(config):
+        log.warning(f"Warning: {concern}")
+    console, follower, ended = Console(), Follower(config, out), threading.Event()
+    live = Live(Text("Starting the nodes…"), console=console, auto_refresh=False)
+    begun = (time.monotonic(), follower.done)
+
+    def show(news: RoundNews) -> None:
+        nonlocal begun
+        pace = (time.monotonic() - begun[0]) / max(1, news.done - begun[1])
+        if news.done == 1:
+            begun = (time.monotonic(), 1)  # the first round carries the start-up
+        line = _describe(news, config.rounds, pace * (config.rounds - news.done))
+        if console.is_terminal:
+            live.update(Group(ProgressBar(config.rounds, news.done, 60), "", line), refresh=True)
+        else:
+            click.echo(line.plain)
+
+    def follow() -> None:
+        while not ended.wait(REFRESH_SECONDS):
+            for news in follower.news():
+                show(news)
+
+    def say(message: str) -> None:
+        if console.is_terminal:
+            console.print(Text(message))
+        else:
+            click.echo(message, err=True)
+
+    if console.is_terminal:
+        live.start(refresh=True)
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield say
+    except KeyboardInterrupt:
+        say(f"To continue, run the same command with: --resume --out {out}")
+        raise
+    finally:
+        ended.set()
+        thread.join()
+        for news in follower.news(ended=True):
+            show(news)
+        live.stop()
+
+
+def _describe(news: RoundNews, rounds: int, seconds_left: float) -> Text:
+    parts = [Text(f"round {news.done}/{rounds}", "bold")]
+    if news.accuracy is not None:
+        parts.append(Text(f"honest accuracy {news.accuracy:.1%}", "green"))
+    elif news.loss is not None:
+        parts.append(Text(f"honest loss {news.loss:.4g}", "green"))
+    parts.append(Text(f"accepted {news.accepted}, rejected {news.rejected}"))
+    if news.saved is not None:
+        parts.append(Text(f"bytes saved {round(100 * news.saved)}%"))
+    parts.append(Text(f"{timedelta(seconds=round(seconds_left))} left"))
+    if news.missing:
+        parts.append(Text(f"lost nodes: {ranks(news.missing)}", "red"))
+    return Text("  ").join(parts)
+
+
+def conclude(out: Path) -> int:
+    """Writes the summary and the report, says how the run ended, and returns its exit status."""
+    from peerfl.results.report import write_report
+
+    causes = failures(out)
+    for failure, nodes in causes.items():
+        click.echo(f"Error on node {ranks(nodes)}: {failure.message}", err=True)
+    summary = write_summary(out)
+    report = write_report(out)
+    click.echo("\n".join(_closing_lines(summary)))
+    if summary["status"] != "failed":
+        click.echo(f"Models: {out / 'node-*' / 'model.safetensors'}\nReport: {report}")
+    elif any(failure.exit_status == InputError.exit_status for failure in causes):
+        return InputError.exit_status
+    return EXIT_STATUS[summary["status"]]
+
+
+def _closing_lines(summary: Summary) -> Iterator[str]:
+    lost = f"; lost nodes: {ranks(summary['lost_nodes'])}" if summary["lost_nodes"] else ""
+    yield f"Run {summary['status']}{lost}."
+    if summary["silent_nodes"]:
+        yield f"Neighbours elsewhere that had gone silent: {ranks(summary['silent_nodes'])}."
+    if summary["diverged_nodes"]:
+        yield f"Training diverged on node {ranks(summary['diverged_nodes'])}."
+    if (accuracy := summary["honest_accuracy"]) is not None:
+        yield f"Honest accuracy {accuracy:.1%} (worst node {summary['worst_honest_accuracy']:.1%})."
+    elif summary["honest_loss"] is not None:
+        yield f"Honest loss {summary['honest_loss']:.4g}."
+    if (success := summary["attack_success_rate"]) is not None:
+        yield f"Backdoor success {success:.1%}."
+    if (accepted := summary["byzantine_accepted_rate"]) is not None:
+        yield f"Attackers (node {ranks(summary['byzantine_nodes'])}) mixed in: {accepted:.1%}."
+    if summary["bytes_full"]:
+        received, full = decimal(summary["bytes_received"]), decimal(summary["bytes_full"])
+        yield f"Honest nodes received {received}; a full exchange would take {full}."

@@ -1,0 +1,43 @@
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from peerfl.cli.options import config_file, config_options
+from peerfl.errors import InputError
+
+
+@click.command()
+@config_file
+@config_options
+def node(config_file: Path | None, **options: Any) -> None:
+    """Be one node, under torchrun or with --peers and --rank."""
+    from peerfl.results.failures import failures
+    from peerfl.results.folder import NodeFolder
+    from peerfl.runtime import joining
+    from peerfl.runtime.launch import Launch
+    from peerfl.runtime.supervisor import supervise
+
+    try:
+        config = joining.gather(config_file, options)
+    except InputError:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            raise
+        return  # the host's first node has the same settings, and tells of it for all
+
+    folder = supervise(config)
+    out = folder.path.parent
+    if Launch.current():
+        return
+    if not any(each.running for each in NodeFolder.all_in(out)):
+        from peerfl.cli import display
+
+        sys.exit(display.conclude(out))
+    # Under torchrun, a failure here would end the nodes that still run.
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        for failure, ranks in failures(out).items():
+            if folder.rank in ranks:
+                click.echo(f"Error: {failure.message}", err=True)
+                sys.exit(failure.exit_status)

@@ -1,0 +1,36 @@
+"""Why nodes were lost, kept in their folders so that a shared cause is told only once."""
+
+import json
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from peerfl.errors import PeerflError
+from peerfl.files import write_atomically
+from peerfl.results.folder import FORMAT, NodeFolder
+
+log = logging.getLogger("peerfl")
+
+
+class Failure(NamedTuple):
+    message: str
+    exit_status: int
+
+
+def record_failure(folder: NodeFolder, error: PeerflError) -> None:
+    content = {"format": FORMAT, "message": str(error), "exit_status": error.exit_status}
+    try:
+        write_atomically(folder.error, json.dumps(content, indent=2))
+    except PeerflError:
+        log.error(f"node {folder.rank}: {error}")  # the disk may be the very cause
+
+
+def failures(out: Path) -> dict[Failure, list[int]]:
+    """The ranks that each failure befell."""
+    ranks = defaultdict(list)
+    for folder in NodeFolder.all_in(out):
+        if folder.error.exists():
+            content = json.loads(folder.error.read_text())
+            ranks[Failure(content["message"], content["exit_status"])].append(folder.rank)
+    return dict(ranks)

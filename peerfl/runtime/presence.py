@@ -1,0 +1,59 @@
+"""How long a neighbour is waited for. No I/O happens here, and time is given in ticks.
+
+Both allowances belong to the neighbour, not to a round. Silence is forgiven when it is heard
+from, and slowness when it moves on. So a dead or stuck neighbour costs one wait, however long it
+stays so.
+"""
+
+from dataclasses import dataclass
+
+from peerfl.config import Config
+
+# A neighbour that is itself waiting must outlast its own wait, or one stall would cascade.
+BLOCKED_PATIENCE = 4
+
+
+def heartbeat_interval(config: Config) -> float:
+    return min(1.0, config.timeout / 5, config.max_wait / 10)
+
+
+@dataclass
+class Presence:
+    config: Config
+    stage: int = 0  # as it claims
+    refusal: str | None = None
+    _blocked: bool = False
+    _furthest: int = 0
+    _silence: float = 0.0
+    _waited: float = 0.0
+
+    def hear(self, stage: int, blocked: bool, our_stage: int) -> None:
+        self.stage, self._blocked, self._silence = stage, blocked, 0.0
+        # Claims beyond our own round earn no patience, or a liar could count up for ever.
+        progress = min(stage, our_stage + 1)
+        if progress > self._furthest:
+            self._furthest, self._waited = progress, 0.0
+
+    def tick(self, seconds: float, awaited: bool) -> None:
+        self._silence += seconds
+        if awaited:
+            blocked = self._blocked and self._silence < 3 * heartbeat_interval(self.config)
+            self._waited += seconds / BLOCKED_PATIENCE if blocked else seconds
+
+    @property
+    def silent(self) -> bool:
+        return self._silence > self.config.timeout
+
+    @property
+    def overdue(self) -> bool:
+        return self._waited > self.config.max_wait
+
+    def has_left(self, round: int) -> bool:
+        return self.stage // 2 > round
+
+
+def left_behind(round: int, neighbours: list[Presence]) -> bool:
+    """Whether to skip a round: most of its live neighbours, and two at least, have left it."""
+    ahead = sum(each.has_left(round) for each in neighbours)
+    live = sum(each.has_left(round) or not (each.silent or each.refusal) for each in neighbours)
+    return ahead >= 2 and 2 * ahead > live

@@ -1,0 +1,46 @@
+"""What a node needs of a network."""
+
+from typing import Protocol
+
+from peerfl.config import Config
+from peerfl.learning.flat import FlatModel
+from peerfl.protocol import Exchange, Step
+from peerfl.runtime.addresses import Place
+from peerfl.runtime.batched import Batched
+from peerfl.runtime.mesh import Mesh
+from peerfl.runtime.terms import Terms
+from peerfl.topology import Topology
+
+
+class Transport(Protocol):
+    def starting_round(self, ours: int) -> int:
+        """The round to start from, given the one that our checkpoint would have."""
+
+    def should_skip(self, round: int, neighbours: list[int]) -> bool: ...
+
+    def meet(self, round: int, neighbours: list[int]) -> None:
+        """Waits for the neighbours that take part in this round."""
+
+    def carry(self, step: Step) -> None: ...
+
+    def leave(self, round: int) -> None: ...
+
+    def close(self, linger: bool) -> None:
+        """With `linger`, first lets the neighbours receive what we sent."""
+
+
+def connect(config: Config, place: Place, flat: FlatModel, topology: Topology) -> Transport:
+    terms = Terms.of(config, flat, topology)
+    if config.backend == "nccl":
+        return Batched("nccl", place.rank, config, terms, flat.vector.device)
+    return Mesh(config, place, terms, topology.contacts(place.rank))
+
+
+def carry_out(exchange: Exchange, transport: Transport) -> None:
+    round, watch = exchange.context.round, exchange.watch
+    with watch("wait"):
+        transport.meet(round, exchange.neighbours)
+    for step in exchange.steps():
+        with watch("transfer"):
+            transport.carry(step)
+    transport.leave(round)

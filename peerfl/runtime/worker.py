@@ -1,0 +1,50 @@
+"""The training process of one real node."""
+
+from peerfl.config import Config
+from peerfl.errors import InputError
+from peerfl.learning.flat import FlatModel
+from peerfl.learning.sources import make_model, make_shards
+from peerfl.node import Node, blaming_user_code
+from peerfl.results.folder import NodeFolder
+from peerfl.results.store import NodeStore
+from peerfl.runtime import machine
+from peerfl.runtime.addresses import Place
+from peerfl.runtime.environment import local_nodes
+from peerfl.runtime.launch import Launch
+from peerfl.runtime.transport import Transport, carry_out, connect
+from peerfl.topology import Topology
+
+
+def work(config: Config, place: Place, folder: NodeFolder) -> None:
+    device, rank = machine.claim(config, local_nodes()), place.rank
+    topology = Topology.of(config)
+    flat = FlatModel(make_model(config, rank).to(device), own_storage=True)
+    # Linked before the data loads, so that the neighbours know a slow start from a death.
+    transport = connect(config, place, flat, topology)
+    store = NodeStore(config, folder, durable=True)
+    node = Node(config, rank, flat, make_shards(config, [rank])[0], topology, store)
+    with blaming_user_code(config):
+        live(node, transport)
+
+
+def live(node: Node, transport: Transport) -> None:
+    config, launch = node.config, Launch.current()
+    first = transport.starting_round(node.store.latest()[0] if config.resume else 0)
+    if config.resume:
+        if node.store.latest(first)[0] != first:
+            raise InputError("the nodes have no checkpoint in common; resume with --backend gloo")
+        node.resume(first)
+    for round in range(first, config.rounds):
+        if launch and launch.stops_before(round):
+            break
+        neighbours = node.member.topology.neighbours(node.rank, round)
+        if round < config.rounds - 1 and transport.should_skip(round, neighbours):
+            transport.leave(round)
+            node.skip(round)
+            continue
+        exchange = node.train(round)
+        carry_out(exchange, transport)
+        node.finish(exchange)
+    else:
+        node.export()
+    transport.close(linger=True)

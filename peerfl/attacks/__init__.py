@@ -15,4 +15,7 @@ ATTACKS = {
     "shrink": "peerfl.attacks.targeted:Shrink",
     "reverse": "peerfl.attacks.targeted:Reverse",
     "ascent": "peerfl.attacks.targeted:Ascent",
+    "lure": "peerfl.attacks.adaptive:Lure",
+    "search": "peerfl.attacks.adaptive:Search",
+    "sleeper": "peerfl.attacks.adaptive:Sleeper",
 }

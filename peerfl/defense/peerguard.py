@@ -6,36 +6,91 @@ import torch
 from torch import Tensor
 
 from peerfl.config import Config
-from peerfl.defense.base import Context, Verdict
+from peerfl.defense.base import Context, Judge, Verdict
 from peerfl.defense.radius import SketchGuard
-from peerfl.defense.vectors import distance as distance_between
+from peerfl.defense.vectors import norm
 
+BLOCK = 1024  # least number of weights whose common scale a neighbour cannot change
 REACH = 3.0  # the longest offset, in lengths of our own last step
-PROBE = 0.25  # how far along an offset the loss is tried
+PROBE = 0.4  # how far along an offset the loss is tried
+STRIDES = (1.5, 1.0, 0.5)  # the steps to try along the mixed offset, in units of 1 − α
+
+
+class Trial:
+    """Tries offsets from the parameters `w`, which training has just moved by `step`."""
+
+    def __init__(self, w: Tensor, step: float, judge: Judge) -> None:
+        self.w, self.reach, self.judge = w, REACH * step, judge
+        self._loss = judge.balanced_loss(w)
+        self._squares = _blocks(w).norm(dim=1, keepdim=True).square_()
+        self._squares.clamp_(min=torch.finfo(w.dtype).tiny)
+
+    def offset(self, model: Tensor) -> Tensor:
+        """The way to `model`, less whatever only rescales our weights, and clipped.
+
+        Shrinking an overconfident model lowers its loss while it erases what was learnt. Doing
+        this by blocks also stops an attacker from shrinking one layer and growing the next.
+        """
+        offset = model - self.w
+        theirs, ours = _blocks(offset), _blocks(self.w)
+        theirs.addcmul_(ours, (theirs * ours).sum(dim=1, keepdim=True) / self._squares, value=-1)
+        length = norm(offset)
+        return offset.mul_(self.reach / length) if length > self.reach else offset
+
+    def gain(self, offset: Tensor, stride: float = PROBE) -> float:
+        """The relative fall in loss, from −1 to 1, so that no one round outweighs all others."""
+        before, after = self._loss, self.judge.balanced_loss(self.w.add(offset, alpha=stride))
+        gain = (before - after) / (abs(before) + abs(after) or 1.0)
+        return gain if math.isfinite(gain) else -1.0
+
+
+def _blocks(vector: Tensor) -> Tensor:
+    """A view in rows of equal length, which leaves out fewer numbers than it has rows."""
+    rows = max(1, len(vector) // BLOCK)
+    return vector[: len(vector) // rows * rows].view(rows, -1)
 
 
 class PeerGuard(SketchGuard):
+    """After SketchGuard's tests, mixes offsets in proportion to a running mean of their gains."""
+
     needs_judge = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.memory["trust"] = torch.zeros(config.nodes)
+        self.memory["trust"] = torch.zeros(config.nodes, dtype=torch.float64)
 
     def begin(self, context: Context) -> None:
         super().begin(context)
-        self._reach = REACH * distance_between(context.w, context.start)
-        self._loss = context.judge.balanced_loss(context.w)
+        self._trial = Trial(context.w, norm(context.w - context.start), context.judge)
+        self._mean = torch.zeros_like(context.w)
+        self._total_trust = self._stride = 0.0
 
     def verify(self, rank: int, model: Tensor, distance: float) -> Verdict:
         verdict = super().verify(rank, model, distance)
         if not verdict.passed:
             return verdict
-        w, trust = self.context.w, self.memory["trust"]
-        self._clip = self._reach / distance if distance > self._reach else 1.0
-        loss = self.context.judge.balanced_loss(w.lerp(model, PROBE * self._clip))
-        gain = (self._loss - loss) / (abs(self._loss) + abs(loss) or 1.0)
-        trust[rank] = (trust[rank] + (gain if math.isfinite(gain) else -1.0)) / 2
-        return verdict._replace(passed=bool(trust[rank] > 0), reason="does not help")
+        trust = self.memory["trust"]
+        self._offset = self._trial.offset(model)
+        trust[rank] = (trust[rank] + self._trial.gain(self._offset)) / 2
+        helps = bool(trust[rank] > 0)
+        return verdict._replace(passed=helps, reason="does not lower our loss")
 
     def add(self, rank: int, model: Tensor) -> None:
-        super().add(rank, self.context.w.lerp(model, self._clip))
+        # With equal weights, a neighbour that echoes our own model would dilute the useful ones.
+        trust = float(self.memory["trust"][rank])
+        self._total_trust += trust
+        self._mean.lerp_(self._offset, trust / self._total_trust)
+        self.added.append(rank)
+
+    def own_weight(self) -> float:
+        return 1 - self._stride
+
+    def mix(self) -> list[int]:
+        """Takes the longest stride that lowers our loss: trust alone never moves the model."""
+        for factor in STRIDES if self.added else ():
+            stride = min(1.0, factor * (1 - self.config.alpha))
+            if self._trial.gain(self._mean, stride) > 0:
+                self._stride = stride
+                self.context.w.add_(self._mean, alpha=stride)
+                return self.added
+        return []

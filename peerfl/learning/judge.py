@@ -10,7 +10,8 @@ from peerfl.learning.learner import Learner
 from peerfl.learning.sources import seeded
 from peerfl.randomness import generator
 
-SAMPLE = 512
+POOL = 512  # samples drawn in a round
+SAMPLE = 256  # of these, how many a model is tried on
 
 
 class DataJudge:
@@ -20,34 +21,50 @@ class DataJudge:
 
     def begin(self, round: int) -> None:
         """Draws new samples, and lets go of the last round's."""
-        self._round = round
+        self._keys = ("judge", self.learner.rank, round)
         self._samples: dict[int, Batch] = {}
+        self._balanced: Batch | None = None
+
+    def _order(self) -> np.ndarray:
+        learner = self.learner
+        return generator(learner.config.seed, *self._keys).permutation(len(learner.train_data))
+
+    def _load(self, indices: np.ndarray) -> Batch:
+        with seeded(self.learner.config, *self._keys):
+            return self.learner.batch(self.learner.train_data, indices)
 
     def _sample(self, size: int) -> Batch:
         if size not in self._samples:
-            learner = self.learner
-            keys = ("judge", learner.rank, self._round)
-            order = generator(learner.config.seed, *keys).permutation(len(learner.train_data))
-            with seeded(learner.config, *keys):
-                self._samples[size] = learner.batch(learner.train_data, np.sort(order[:size]))
+            self._samples[size] = self._load(self._order()[:size])
         return self._samples[size]
+
+    def _balanced_sample(self) -> Batch:
+        """Takes the pool's classes in turn, so that the rare ones keep all their samples."""
+        if self._balanced is None:
+            pool = self._order()[:POOL]
+            if len(pool) > SAMPLE:
+                targets = self._load(pool)[1]
+                if targets.dim() == 1 and not targets.is_floating_point():
+                    pool = pool[_turns(targets.cpu().numpy()).argsort(kind="stable")]
+            self._balanced = self._load(pool[:SAMPLE])
+        return self._balanced
 
     @property
     def classes(self) -> int:
         return self.learner.classes
 
     @torch.no_grad()
-    def _predict(self, parameters: Tensor, size: int) -> tuple[Tensor, Tensor]:
-        inputs, targets = self._sample(size)
+    def _predict(self, parameters: Tensor, sample: Batch) -> tuple[Tensor, Tensor]:
+        inputs, targets = sample
         with self.learner.flat.trying(parameters):
             return self.learner.module(inputs), targets
 
     def batch_loss(self, parameters: Tensor) -> float:
-        predicted = self._predict(parameters, self.learner.config.batch_size)
+        predicted = self._predict(parameters, self._sample(self.learner.config.batch_size))
         return float(self.learner.objective(*predicted))
 
     def balanced_loss(self, parameters: Tensor) -> float:
-        outputs, targets = self._predict(parameters, SAMPLE)
+        outputs, targets = self._predict(parameters, self._balanced_sample())
         if targets.dim() > 1 or not self.learner.objective.classifies(outputs, targets):
             return float(self.learner.objective(outputs, targets))
         weights = 1 / torch.bincount(targets, minlength=outputs.shape[1]).clamp(min=1)
@@ -62,3 +79,8 @@ class DataJudge:
             tensors = list(learner.flat.trainable.values())
             parts = torch.autograd.grad(loss, tensors, materialize_grads=True)
         return torch.cat([part.to_dense().flatten().float() for part in parts])
+
+
+def _turns(labels: np.ndarray) -> np.ndarray:
+    """For each label, how many equal ones come before it."""
+    return np.tril(labels[:, None] == labels, -1).sum(axis=1)

@@ -1,0 +1,59 @@
+"""Attacks made against peerguard: a lure that lowers the victim's loss, with harm on top.
+
+The lure is the honest mean, which helps a node more than any one neighbour's model does. The harm
+is the honest nodes' last step in reverse, which undoes learning but costs little loss at once.
+"""
+
+from torch import Tensor
+
+from peerfl.attacks.base import Attack, View
+from peerfl.defense.peerguard import Trial
+from peerfl.defense.vectors import distance, with_length
+
+MOST_HARM = 4.0  # in the victim's steps; beyond this, clipping leaves little of the lure
+BISECTIONS = 5
+
+
+def _step_of(view: View, victim: int) -> float:
+    """The length of the victim's last step, or failing that of our own."""
+    if victim in view.honest.starts:
+        return distance(view.model_of(victim), view.honest.starts[victim])
+    return distance(view.own.w, view.own.start)
+
+
+class Lure(Attack):
+    """The honest mean, moved back by `scale` times the length of the victim's step."""
+
+    default_scale = 2.0
+
+    def aim(self, view: View, victim: int) -> Tensor:
+        length = self.scale * _step_of(view, victim)
+        return view.honest.mean - with_length(view.honest.step, length)
+
+
+class Sleeper(Lure):
+    """Earns trust with the lure alone, and adds the harm in the last third of the run."""
+
+    def aim(self, view: View, victim: int) -> Tensor:
+        awake = 3 * view.own.round >= 2 * self.config.rounds
+        return super().aim(view, victim) if awake else view.honest.mean
+
+
+class Search(Attack):
+    """Runs the victim's test on our own data, and bisects for the most harm that passes.
+
+    It sends `scale` times that harm: less earns more weight, and more may pass on other data.
+    """
+
+    def aim(self, view: View, victim: int) -> Tensor:
+        lure, step = view.honest.mean, _step_of(view, victim)
+        harm = with_length(-view.honest.step, step)
+        trial = Trial(view.model_of(victim), step, view.own.judge)
+        passes, fails = 0.0, MOST_HARM
+        for _ in range(BISECTIONS):
+            middle = (passes + fails) / 2
+            if trial.gain(trial.offset(lure.add(harm, alpha=middle))) > 0:
+                passes = middle
+            else:
+                fails = middle
+        return lure.add(harm, alpha=self.scale * passes)

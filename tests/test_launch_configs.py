@@ -44,7 +44,7 @@ def test_the_papers_grid_is_whole_and_follows_table_v(dataset):
 
 
 def test_the_ablation_spans_the_papers_sketch_sizes():
-    sizes = {c.sketch_size for c in cells("paper/sketch-size.yaml")}
+    sizes = {c.sketch_size for c in cells("paper/sketch-size-femnist.yaml")}
     assert (min(sizes), max(sizes)) == (100, 100_000)
 
 

@@ -46,7 +46,7 @@ def new_axes(width: float = 5.4, height: float = 3.1) -> Axes:
 
 
 def legend_above(axes: Axes, columns: int = 3, **options: Any) -> None:
-    place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
+    place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
     axes.legend(ncols=columns, columnspacing=1.2, handlelength=1.6, **place, **options)
 
 

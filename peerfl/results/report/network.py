@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Literal
 
 import networkx as nx
 import numpy as np
@@ -14,7 +15,7 @@ from peerfl.results.report.figures import ATTACKER, HONEST, LOST, legend_above, 
 MAX_EDGES = 3000
 MAX_LABELS = 40
 # By an edge's "kind", from the bottom layer to the top.
-EDGES = {
+EDGES: dict[str, tuple[str, Literal["dotted", "solid"]]] = {
     "not mixed": (LOST, "dotted"),
     "link": (HONEST, "solid"),
     "mixed": (HONEST, "solid"),

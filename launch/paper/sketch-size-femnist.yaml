@@ -1,6 +1,6 @@
 # Table V for FEMNIST with k from 100 to 100,000. The supplement names no topology, attack or
 # share for this ablation, so those are our choice.
-#   peerfl sweep launch/paper/sketch-size.yaml --data-dir leaf/data/femnist
+#   peerfl sweep launch/paper/sketch-size-femnist.yaml --data-dir leaf/data/femnist
 dataset: femnist
 model: baseline
 nodes: 20

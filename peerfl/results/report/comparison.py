@@ -18,7 +18,7 @@ LABELS = {
     "error_rate": "test error rate",
     "honest_loss": "held-out loss",
     "attack_success_rate": "attack success rate",
-    "defence": "seconds of defence, per node and round",
+    "defence": "seconds of defence a round",
     "traffic": "bytes received ÷ full exchange",
 }
 

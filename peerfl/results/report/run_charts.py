@@ -1,6 +1,7 @@
 """The charts of one run."""
 
 from collections.abc import Collection
+from statistics import multimode
 
 import networkx as nx
 import numpy as np
@@ -12,7 +13,6 @@ from peerfl.results.report.figures import (
     ATTACKER,
     HONEST,
     INK,
-    LOST,
     MUTED,
     legend_above,
     new_axes,
@@ -45,6 +45,8 @@ def distances(history: History) -> Axes:
     _band(axes, history.series["attacker_distance"], ATTACKER, "attackers")
     axes.axhline(1, color=INK, linewidth=1, linestyle="dashed", label="threshold")
     axes.set(yscale="log", ylabel="distance ÷ threshold")
+    low, high = axes.get_ylim()
+    axes.set_ylim(min(low, 0.1), max(high, 2))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
     legend_above(axes)
@@ -78,7 +80,8 @@ def phases(history: History) -> Axes:
 def network(history: History, nodes: int, lost: Collection[int]) -> Axes:
     """From the records, since a graph file may have changed or gone."""
     graph, attackers = nx.empty_graph(nodes), history.attackers
-    round = max(record["round"] for record in history.last.values())
+    # In a run that was cut short, the very last round may be one node's alone.
+    round = max(multimode(record["round"] for record in history.last.values()))
     records = {rank: record for rank, record in history.last.items() if record["round"] == round}
     for rank, record in records.items():
         graph.add_edges_from(((rank, int(j)) for j in record["neighbours"]), kind="not mixed")
@@ -106,7 +109,7 @@ def acceptance(history: History) -> Axes:
             axis.set_ticks(np.arange(len(ranks) + 1) - 0.5, minor=True)
     axes.grid(False)
     axes.grid(which="minor", axis="both", color="white", linewidth=2)
-    axes.tick_params(which="both", length=0, color=LOST)
+    axes.tick_params(which="both", length=0)
     axes.set(xlabel="neighbour", ylabel="honest node", frame_on=False, axisbelow=False)
     return axes
 

@@ -10,9 +10,9 @@ from peerfl.defense.base import Context, Judge, Verdict
 from peerfl.defense.radius import SketchGuard
 from peerfl.defense.vectors import norm
 
-BLOCK = 1024  # least number of weights whose common scale a neighbour cannot change
+BLOCK = 4096  # least number of weights whose common scale a neighbour cannot change
 REACH = 3.0  # the longest offset, in lengths of our own last step
-PROBE = 0.4  # how far along an offset the loss is tried
+PROBE = 0.25  # how far along an offset the loss is tried
 STRIDES = (1.5, 1.0, 0.5)  # the steps to try along the mixed offset, in units of 1 − α
 
 

@@ -1,0 +1,104 @@
+"""Runs peerfl's commands as a user would, and notes their time and peak memory.
+
+Linux starts a child's peak memory at its parent's, so whoever uses this must not import torch.
+"""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peerfl.results.folder import NodeFolder, Record
+from peerfl.results.summary import Summary, summarise
+from peerfl.runtime.addresses import LOOPBACK, SECRET_VARIABLE, listen
+from peerfl.settings import flag
+from scripts.namespaces import Hosts
+
+Options = Mapping[str, Any]
+MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+PORT = 7700  # on hosts of their own
+
+
+@dataclass
+class Run:
+    seconds: float  # from the first process's start to the last one's end
+    peak_bytes: list[int]  # resident, for each command
+    summary: Summary
+    honest_records: list[Record]
+
+
+def simulate(options: Options) -> Run:
+    with _scratch() as folder:
+        return _run(folder, [_command("simulate", folder, options)])
+
+
+def run_nodes(nodes: int, options: Options, hosts: Hosts | None = None) -> Run:
+    """A process for each node, on loopback or each on one of `hosts`."""
+    addresses = [f"{hosts.address(i)}:{PORT}" for i in range(nodes)] if hosts else _free(nodes)
+    with _scratch() as folder:
+        peers = folder / "peers.txt"
+        peers.write_text("\n".join(addresses))
+        shared = {"peers": peers, "threads": 1, "timeout": 300, **options}
+        commands = [_command("node", folder, shared | {"rank": rank}) for rank in range(nodes)]
+        if hosts:
+            commands = [hosts.command(rank, command) for rank, command in enumerate(commands)]
+        return _run(folder, commands)
+
+
+def _free(count: int) -> list[str]:
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(listen(LOOPBACK, 0)) for _ in range(count)]
+        return [f"{LOOPBACK}:{listener.getsockname()[1]}" for listener in listeners]
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="peerfl-benchmark-") as name:
+        yield Path(name)
+
+
+def _command(verb: str, folder: Path, options: Options) -> list[str]:
+    command = [sys.executable, "-m", "peerfl", verb, "--out", str(folder / "run")]
+    for key, value in options.items():
+        command += [flag(key)] if value is True else [flag(key), str(value)]
+    return command
+
+
+def _run(folder: Path, commands: list[list[str]]) -> Run:
+    log, environment = folder / "log.txt", os.environ | {SECRET_VARIABLE: secrets.token_hex()}
+    start = time.perf_counter()
+    with log.open("a") as output, ExitStack() as stack:
+        processes = []
+        for command in commands:
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+            stack.enter_context(process)
+            stack.callback(process.terminate)
+            processes.append(process)
+        peaks = [_peak_at_exit(process, log) for process in processes]
+    seconds = time.perf_counter() - start
+
+    out = folder / "run"
+    summary = summarise(out)
+    assert summary["status"] == "complete", json.dumps(summary)
+    honest = [n for n in NodeFolder.all_in(out) if n.rank not in summary["byzantine_nodes"]]
+    records = [record for node in honest for record in node.records()]
+    verdicts = {each["verdict"] for record in records for each in record["neighbours"].values()}
+    assert "absent" not in verdicts, "a link failed, so the run did less than was asked"
+    return Run(seconds, peaks, summary, records)
+
+
+def _peak_at_exit(process: subprocess.Popen[bytes], log: Path) -> int:
+    """The largest of the process and its children."""
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise RuntimeError(f"{process.args!r} failed:\n{log.read_text()}")
+    return usage.ru_maxrss * MAXRSS_UNIT

@@ -1,0 +1,53 @@
+"""A node's whole defence step, on neighbours' models that are already in memory."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks import baselines
+from benchmarks.baselines import State, TableSketch
+from benchmarks.neighbours import Neighbours, defend, honest, make_member, paper_model
+from benchmarks.results import Result, Row, Setup
+from benchmarks.timing import median_seconds
+from peerfl.member import Member
+
+DEGREE = 16
+
+
+def plain_defence(member: Member, neighbours: Neighbours) -> Callable[[], tuple[State, list[int]]]:
+    """The baseline on the same inputs, which are put into its form beforehand."""
+    shapes = {name: tensor.shape for name, tensor in member.flat.trainable.items()}
+
+    def as_state(vector: Tensor) -> State:
+        parts = vector.split([shape.numel() for shape in shapes.values()])
+        return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+
+    ranks = member.topology.neighbours(0, 0)
+    return partial(
+        baselines.defend,
+        member.config,
+        TableSketch(member.sketch),
+        as_state(member.flat.vector.clone()),
+        {j: neighbours.message("sketch", j).cpu().numpy() for j in ranks},
+        {j: as_state(neighbours.message("model", j)) for j in ranks},
+    )
+
+
+def measure(setup: Setup) -> Result:
+    torch.set_num_threads(1)
+    flat = paper_model(setup.pick("baseline", "small"), setup.device)
+    member, neighbours = make_member(flat, DEGREE, "sketchguard"), Neighbours(flat.vector, DEGREE)
+    baseline = plain_defence(member, neighbours)
+    assert baseline()[1] == honest(member.topology.neighbours(0, 0))
+    ours = partial(defend, member, neighbours.carry)
+    seconds = median_seconds({"peerfl": ours, "baseline": baseline}, setup.pick(7, 1))
+    speedup = seconds["baseline"] / seconds["peerfl"]
+    row = Row(
+        f"defence step, d = {len(flat.vector) / 1e6:.1f}M, degree {DEGREE}, half rejected",
+        "≥ 6× the baseline",
+        f"{speedup:.1f}× ({seconds['peerfl'] * 1e3:.0f} ms)",
+        speedup >= 6,
+    )
+    return Result([row], {"seconds": seconds})

@@ -1,0 +1,18 @@
+"""The paper's largest network, simulated whole."""
+
+from benchmarks.commands import simulate
+from benchmarks.results import GB, Result, Row, Setup
+
+
+def measure(setup: Setup) -> Result:
+    nodes, attack = setup.pick(300, 6), {"attack": "gaussian", "byzantine": 0.5}
+    options = {"nodes": nodes, "model": "tiny", "rounds": 3, "eval_every": 3}
+    run = simulate(options | attack | {"device": setup.device})
+    (peak,) = run.peak_bytes
+    row = Row(
+        f"`simulate`, {nodes} nodes, degree {nodes - 1}, `tiny`, half `gaussian`, 3 rounds",
+        "≤ 60 s and 3 GB",
+        f"{run.seconds:.0f} s, {peak / GB:.2f} GB",
+        run.seconds <= 60 and peak <= 3 * GB,
+    )
+    return Result([row], {"seconds": run.seconds, "peak_bytes": peak})

@@ -1,0 +1,32 @@
+"""The sketch, against full tables and against reading the vector once."""
+
+from functools import partial
+
+import torch
+
+from benchmarks.baselines import TableSketch
+from benchmarks.results import Result, Row, Setup
+from benchmarks.timing import median_seconds
+from peerfl.defense.sketch import CountSketch
+
+
+def measure(setup: Setup) -> Result:
+    torch.set_num_threads(1)
+    result = Result([])
+    for dim, turns in setup.pick([(6_603_710, 15), (60_271_678, 5)], [(848_382, 2)]):
+        vector, sketch = torch.randn(dim, device=setup.device), CountSketch(dim)
+        rivals = {"peerfl": sketch, "baseline": TableSketch(sketch), "read": torch.sum}
+        actions = {name: partial(rival, vector) for name, rival in rivals.items()}
+        seconds = median_seconds(actions, turns)
+        speedup = seconds["baseline"] / seconds["peerfl"]
+        reads = seconds["peerfl"] / seconds["read"]
+        tables = sketch.table_bytes / vector.nbytes
+        row = Row(
+            f"sketch, d = {dim / 1e6:.1f}M",
+            "≥ 10× the baseline, ≤ 2.5 reads of the vector, tables ≤ 15% of the model",
+            f"{speedup:.1f}×, {reads:.2f} reads, {tables:.1%} ({seconds['peerfl'] * 1e3:.1f} ms)",
+            speedup >= 10 and reads <= 2.5 and tables <= 0.15,
+        )
+        result.rows.append(row)
+        result.figures[str(dim)] = {"seconds": seconds, "table_bytes": sketch.table_bytes}
+    return result

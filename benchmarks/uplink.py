@@ -1,0 +1,45 @@
+"""A round's exchange when every node's uplink is narrow and half the nodes attack."""
+
+import shutil
+import subprocess
+from statistics import fmean
+
+from benchmarks.commands import Options, run_nodes
+from benchmarks.results import Result, Row, Setup
+from peerfl.results.folder import Record
+from scripts import namespaces
+
+SHAPE = ["tc", "qdisc", "add", "dev", "eth0", "root", "tbf"]
+LIMITS = ["rate", "100mbit", "burst", "64kb", "latency", "50ms"]
+TARGET = "≤ 55% of `balance`'s time"
+
+
+def measure(setup: Setup) -> Result:
+    nodes, model, rounds = setup.pick((8, "small", 5), (4, "tiny", 2))
+    what = f"exchange at 100 Mbit/s, {nodes} nodes, `{model}`, half `gaussian`, `--reciprocal`"
+    if not (shutil.which("tc") and namespaces.available()):
+        return Result([Row(what, TARGET, "needs `ip`, `tc` and root", None)])
+    options = {"model": model, "rounds": rounds, "eval_every": rounds, "max_samples": 32}
+    options |= {"attack": "gaussian", "byzantine": 0.5, "checkpoint_every": 0}
+    options |= {"device": setup.device}
+    seconds = {
+        "reciprocal": _exchange_seconds(nodes, options | {"reciprocal": True}),
+        "balance": _exchange_seconds(nodes, options | {"rule": "balance"}),
+    }
+    share = seconds["reciprocal"] / seconds["balance"]
+    measured = f"{share:.0%} ({seconds['reciprocal']:.2f} s against {seconds['balance']:.2f})"
+    return Result([Row(what, TARGET, measured, share <= 0.55)], {"seconds": seconds})
+
+
+def _exchange_seconds(nodes: int, options: Options) -> float:
+    with namespaces.Hosts(nodes) as hosts:
+        for host in range(nodes):
+            subprocess.run(hosts.command(host, SHAPE + LIMITS), check=True)
+        records = run_nodes(nodes, options, hosts).honest_records
+    # Round 0 includes the wait for the neighbours to start.
+    return fmean(_exchange(record) for record in records if record["round"] > 0)
+
+
+def _exchange(record: Record) -> float:
+    phases = record["seconds"]
+    return sum(phases[name] for name in phases if name not in ("train", "evaluate"))

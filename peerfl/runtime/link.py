@@ -2,6 +2,9 @@
 
 A group of its own confines a failure to its edge. A link is either in step or closed: whoever
 gives up on a message closes it, so nothing late is ever taken for a later round's.
+
+gloo never wakes a thread that waits on a half-transferred message, even when the link fails. So
+the receiver waits on an empty trailer that follows the message, and the sender on an empty receipt.
 """
 
 import secrets
@@ -21,7 +24,11 @@ from peerfl.runtime.handshake import Refusal, read_exactly
 
 SETUP_SECONDS = 3.0
 FOREVER = timedelta(days=365)  # waits end when the link is closed, not by gloo's clock
+MOMENT = timedelta(seconds=1)
 MAX_ADDRESS = 1024
+_TAGS = 2**30
+_PAYLOAD, _TRAILER, _RECEIPT = range(3)
+_NOTHING = torch.empty(0)
 _STATUS = struct.Struct("!Iib")
 _LENGTH = struct.Struct("=Q")
 
@@ -39,6 +46,14 @@ class Status(NamedTuple):
         if blocked not in (0, 1) or invitation > stage // 2:
             raise Refusal("not a status")
         return Status(stage, invitation, bool(blocked))
+
+
+class Transfer(NamedTuple):
+    """A message under way."""
+
+    signal: Any  # the receive of its trailer, or of its receipt
+    rest: list[Any]  # complete by then, unless the peer cheats
+    incoming: bool
 
 
 def check_address(theirs: bytes, ours: bytes) -> None:
@@ -108,27 +123,32 @@ class Link:
             while True:
                 yield Status.parse(read_exactly(self._connection, _STATUS.size))
 
-    def send(self, tensor: Tensor) -> Any:
-        return self._post(self._group.send, tensor)
+    def send(self, tensor: Tensor) -> Transfer:
+        receipt = self._post(self._group.recv, _NOTHING, _RECEIPT)
+        payload = self._post(self._group.send, tensor, _PAYLOAD)
+        return Transfer(receipt, [payload, self._post(self._group.send, _NOTHING, _TRAILER)], False)
 
-    def receive(self, buffer: Tensor) -> Any:
+    def receive(self, buffer: Tensor) -> Transfer:
         # gloo accepts a short message in silence. This way, one arrives as non-finite.
         buffer[-1] = torch.nan
-        return self._post(self._group.recv, buffer)
+        payload = self._post(self._group.recv, buffer, _PAYLOAD)
+        return Transfer(self._post(self._group.recv, _NOTHING, _TRAILER), [payload], True)
 
-    def _post(self, operation: Any, tensor: Tensor) -> Any:
+    def _post(self, operation: Any, tensor: Tensor, part: int) -> Any:
         try:
-            return operation([tensor], self._other, self.invitation)
+            return operation([tensor], self._other, (3 * self.invitation + part) % _TAGS)
         except RuntimeError:
             return None
 
-    def wait(self, work: Any) -> bool:
+    def wait(self, transfer: Transfer) -> bool:
         """Whether a send or receive completed. If not, the link is closed."""
-        with suppress(RuntimeError):
-            if work is not None and work.wait(FOREVER):
-                return True
-        self.close()
-        return False
+        if not (_ends(transfer.signal, FOREVER) and all(_ends(w, MOMENT) for w in transfer.rest)):
+            self.close()
+            return False
+        if transfer.incoming:
+            # Kept, not awaited: the sender can send nothing more until it has this receipt.
+            self._receipt = self._post(self._group.send, _NOTHING, _RECEIPT)
+        return True
 
     def close(self) -> None:
         """Safe from any thread, and wakes whoever waits on the link."""
@@ -138,9 +158,16 @@ class Link:
         self._hang_up()
         # Only a timeout makes gloo close a pair, so wait for a message that nobody will send.
         with suppress(RuntimeError):
-            tag = 2**30 + secrets.randbits(30)
+            tag = _TAGS + secrets.randbelow(_TAGS)
             self._group.recv([torch.empty(1)], self._other, tag).wait(timedelta(milliseconds=2))
 
     def _hang_up(self) -> None:
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
+
+
+def _ends(work: Any, patience: timedelta) -> bool:
+    try:
+        return work is not None and bool(work.wait(patience))
+    except RuntimeError:
+        return False

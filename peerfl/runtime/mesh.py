@@ -10,7 +10,6 @@
 import threading
 import time
 from collections import deque
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from peerfl.protocol import Step
 from peerfl.runtime.addresses import Place
 from peerfl.runtime.connector import Connector
 from peerfl.runtime.handshake import Handshake
-from peerfl.runtime.link import Link
+from peerfl.runtime.link import Link, Transfer
 from peerfl.runtime.presence import Presence, heartbeat_interval, left_behind
 from peerfl.runtime.terms import Terms
 
@@ -106,19 +105,19 @@ class Mesh:
         # gloo moves a message only once its receive is posted, so a free buffer is the grant.
         senders = deque(j for j in step.incoming if j in links)
         free = self._buffers(step, len(senders))
-        posted: deque[tuple[int, Tensor, Any]] = deque()
+        posted: deque[tuple[int, Tensor, Transfer]] = deque()
         while senders or posted:
             while senders and free:
                 j, buffer = senders.popleft(), free.pop()
                 posted.append((j, buffer, links[j].receive(buffer)))
-            j, buffer, work = posted.popleft()
-            if self._wait(j, work):
+            j, buffer, transfer = posted.popleft()
+            if self._wait(j, transfer):
                 step.bytes_received += buffer.nbytes
                 step.deliver(j, buffer)
             free.append(buffer)
 
-        for j, work in sends.items():
-            if self._wait(j, work):
+        for j, transfer in sends.items():
+            if self._wait(j, transfer):
                 step.bytes_sent += messages[j].nbytes
 
     def _buffers(self, step: Step, wanted: int) -> list[Tensor]:
@@ -127,10 +126,10 @@ class Mesh:
         pool += [torch.empty(step.size, dtype=step.dtype) for _ in range(count - len(pool))]
         return pool[:count]
 
-    def _wait(self, peer: int, work: Any) -> bool:
+    def _wait(self, peer: int, transfer: Transfer) -> bool:
         self._awaited = {peer}
         try:
-            return self._met[peer].wait(work)
+            return self._met[peer].wait(transfer)
         finally:
             self._awaited = set()
 

@@ -14,11 +14,11 @@ MOST_HARM = 4.0  # in the victim's steps; beyond this, clipping leaves little of
 BISECTIONS = 5
 
 
-def _step_of(view: View, victim: int) -> float:
-    """The length of the victim's last step, or failing that of our own."""
+def _start_of(view: View, victim: int) -> Tensor:
+    """Where the victim began this round. Failing that, our own step stands in for its step."""
     if victim in view.honest.starts:
-        return distance(view.model_of(victim), view.honest.starts[victim])
-    return distance(view.own.w, view.own.start)
+        return view.honest.starts[victim]
+    return view.model_of(victim) - (view.own.w - view.own.start)
 
 
 class Lure(Attack):
@@ -27,7 +27,7 @@ class Lure(Attack):
     default_scale = 2.0
 
     def aim(self, view: View, victim: int) -> Tensor:
-        length = self.scale * _step_of(view, victim)
+        length = self.scale * distance(view.model_of(victim), _start_of(view, victim))
         return view.honest.mean - with_length(view.honest.step, length)
 
 
@@ -46,9 +46,8 @@ class Search(Attack):
     """
 
     def aim(self, view: View, victim: int) -> Tensor:
-        lure, step = view.honest.mean, _step_of(view, victim)
-        harm = with_length(-view.honest.step, step)
-        trial = Trial(view.model_of(victim), step, view.own.judge)
+        trial = Trial(view.model_of(victim), _start_of(view, victim), view.own.judge)
+        lure, harm = view.honest.mean, with_length(-view.honest.step, trial.step_length)
         passes, fails = 0.0, MOST_HARM
         for _ in range(BISECTIONS):
             middle = (passes + fails) / 2

@@ -17,11 +17,12 @@ STRIDES = (1.5, 1.0, 0.5)  # the steps to try along the mixed offset, in units o
 
 
 class Trial:
-    """Tries offsets from the parameters `w`, which training has just moved by `step`."""
+    """Tries offsets from the parameters `w`, which training has just reached from `start`."""
 
-    def __init__(self, w: Tensor, step: float, judge: Judge) -> None:
-        self.w, self.reach, self.judge = w, REACH * step, judge
+    def __init__(self, w: Tensor, start: Tensor, judge: Judge) -> None:
+        self.w, self.judge, self.step_length = w, judge, norm(w - start)
         self._loss = judge.balanced_loss(w)
+        self._progress = max(0.0, judge.balanced_loss(start) - self._loss)
         self._squares = _blocks(w).norm(dim=1, keepdim=True).square_()
         self._squares.clamp_(min=torch.finfo(w.dtype).tiny)
 
@@ -34,12 +35,17 @@ class Trial:
         offset = model - self.w
         theirs, ours = _blocks(offset), _blocks(self.w)
         theirs.addcmul_(ours, (theirs * ours).sum(dim=1, keepdim=True) / self._squares, value=-1)
-        length = norm(offset)
-        return offset.mul_(self.reach / length) if length > self.reach else offset
+        length, reach = norm(offset), REACH * self.step_length
+        return offset.mul_(reach / length) if length > reach else offset
 
     def gain(self, offset: Tensor, stride: float = PROBE) -> float:
-        """The relative fall in loss, from −1 to 1, so that no one round outweighs all others."""
-        before, after = self._loss, self.judge.balanced_loss(self.w.add(offset, alpha=stride))
+        """The relative fall in loss, from −1 to 1, so that no one round outweighs all others.
+
+        Our own step was fitted to the very data that judges, and no neighbour has taken it. So
+        the loss to beat lies as far back towards that of `start` as the stride goes.
+        """
+        before = self._loss + stride * self._progress
+        after = self.judge.balanced_loss(self.w.add(offset, alpha=stride))
         gain = (before - after) / (abs(before) + abs(after) or 1.0)
         return gain if math.isfinite(gain) else -1.0
 
@@ -61,7 +67,7 @@ class PeerGuard(SketchGuard):
 
     def begin(self, context: Context) -> None:
         super().begin(context)
-        self._trial = Trial(context.w, norm(context.w - context.start), context.judge)
+        self._trial = Trial(context.w, context.start, context.judge)
         self._mean = torch.zeros_like(context.w)
         self._total_trust = self._stride = 0.0
 
@@ -73,10 +79,10 @@ class PeerGuard(SketchGuard):
         self._offset = self._trial.offset(model)
         trust[rank] = (trust[rank] + self._trial.gain(self._offset)) / 2
         helps = bool(trust[rank] > 0)
-        return verdict._replace(passed=helps, reason="does not lower our loss")
+        return verdict._replace(passed=helps, reason="does not help on our data")
 
     def add(self, rank: int, model: Tensor) -> None:
-        # With equal weights, a neighbour that echoes our own model would dilute the useful ones.
+        # A model that only just passes gets next to no weight, however much harm it hides.
         trust = float(self.memory["trust"][rank])
         self._total_trust += trust
         self._mean.lerp_(self._offset, trust / self._total_trust)
@@ -86,7 +92,7 @@ class PeerGuard(SketchGuard):
         return 1 - self._stride
 
     def mix(self) -> list[int]:
-        """Takes the longest stride that lowers our loss: trust alone never moves the model."""
+        """Takes the longest stride that gains: trust alone never moves the model."""
         for factor in STRIDES if self.added else ():
             stride = min(1.0, factor * (1 - self.config.alpha))
             if self._trial.gain(self._mean, stride) > 0:

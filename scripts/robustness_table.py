@@ -1,0 +1,110 @@
+"""Prints the tables of docs/defences.md from the results.csv of a sweep in launch/robustness/."""
+
+import csv
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from peerfl.attacks import ATTACKS
+
+BOUNDS = ("oracle", "local")
+
+
+class Run(NamedTuple):
+    rule: str
+    setting: str
+    attack: str
+    scale: str
+    seed: int
+    accuracy: float
+    success: float | None
+
+
+def read(path: Path) -> Iterator[Run]:
+    with path.open(newline="") as file:
+        for row in csv.DictReader(file):
+            if row["status"] == "complete":
+                yield Run(
+                    row["rule"],
+                    f"{float(row['byzantine']):.0%}, {row['partition']}",
+                    row["attack"],
+                    f"{float(row['attack_scale']):g}" if row["attack_scale"] else "default",
+                    int(row["seed"]),
+                    100 * float(row["honest_accuracy"]),
+                    100 * float(success) if (success := row["attack_success_rate"]) else None,
+                )
+
+
+def grouped(runs: Iterable[Run], *fields: str) -> dict[tuple, list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[tuple(getattr(run, field) for field in fields)].append(run)
+    return dict(groups)
+
+
+def worst(runs: list[Run], name: str = "") -> str:
+    """The lowest accuracy, with that run's attack or scale where there was a choice."""
+    if not runs:
+        return ""
+    run = min(runs, key=lambda run: run.accuracy)
+    choice = name and len(grouped(runs, name)) > 1
+    return f"{run.accuracy:.1f}" + (f" ({getattr(run, name)})" if choice else "")
+
+
+def show(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        lines = ("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+        print(f"{title}\n", *lines, "", sep="\n")
+
+
+def show_seeds(runs: list[Run]) -> None:
+    rules, rows = ("peerguard", *BOUNDS), []
+    for (setting,), group in grouped(runs, "setting").items():
+        row, by_rule = [setting], grouped(group, "rule")
+        for rule in rules:
+            seeds = grouped(by_rule.get((rule,), []), "seed")
+            lowest = [min(run.accuracy for run in seeds[seed]) for seed in sorted(seeds)]
+            each = ", ".join(f"{accuracy:.1f}" for accuracy in lowest)
+            row.append(f"**{fmean(lowest):.1f}** ({each})" if len(lowest) > 1 else each)
+        rows.append(row)
+    show("The worst case of each seed, and their mean:", ["attackers, data", *rules], rows)
+
+
+def show_attacks(runs: list[Run]) -> None:
+    """A table for each setting, on the one seed that every rule has."""
+    attacked = [r for r in runs if r.seed == 0 and r.attack != "none" and r.rule not in BOUNDS]
+    for (setting,), group in grouped(attacked, "setting").items():
+        by_rule, cells = grouped(group, "rule"), grouped(group, "attack", "rule")
+        rows = [
+            [f"`{attack}`", *(worst(cells.get((attack, *rule), []), "scale") for rule in by_rule)]
+            for attack in ATTACKS
+            if any(run.attack == attack for run in group)
+        ]
+        rows.append(["**worst**", *(f"**{worst(each)}**" for each in by_rule.values())])
+        show(f"{setting}:", ["attack", *(rule for (rule,) in by_rule)], rows)
+
+
+def show_backdoors(runs: list[Run]) -> None:
+    columns, rows = grouped(runs, "setting", "scale"), []
+    for (rule,), group in grouped(runs, "rule").items():
+        cells = {(r.setting, r.scale): f"{r.success:.1f} at {r.accuracy:.1f}" for r in group}
+        rows.append([f"`{rule}`", *(cells.get(column, "") for column in columns)])
+    header = ["rule", *(f"{setting}, scale {scale}" for setting, scale in columns)]
+    show("The backdoor's success rate, at what clean accuracy:", header, rows)
+
+
+def main(path: Path) -> None:
+    runs = list(read(path))
+    untargeted = [run for run in runs if run.attack != "backdoor"]
+    show_seeds(untargeted)
+    show_attacks(untargeted)
+    show_backdoors([run for run in runs if run.attack == "backdoor"])
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("usage: robustness_table.py RESULTS.csv")
+    main(Path(sys.argv[1]))

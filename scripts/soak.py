@@ -1,6 +1,6 @@
 """Kills and freezes nodes of a long run at random, and checks that the others never notice.
 
-    python -m scripts.soak [--rounds 400] [--faults 50]
+python -m scripts.soak [--rounds 400] [--faults 50]
 """
 
 import json

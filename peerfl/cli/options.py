@@ -9,7 +9,7 @@ import click
 from peerfl.config import NAMED, Config
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-_METAVARS = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
+_METAVARS: dict[Any, str] = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
 
 config_file = click.argument("config_file", required=False, type=click.Path(path_type=Path))
 

@@ -43,7 +43,7 @@ class Result:
 def simulate(config: Config | str | Path | None = None, /, **options: Any) -> Result:
     """Runs a simulation from a Config or a YAML file, with any option as a keyword."""
     if isinstance(config, Config):
-        config, options = None, config.model_dump(exclude_unset=True) | options
+        return simulate(**config.model_dump(exclude_unset=True) | options)
     return run_simulation(settings.gather(Path(config) if config else None, options))
 
 

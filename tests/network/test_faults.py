@@ -1,0 +1,170 @@
+"""Real nodes that are killed, frozen, slow, late or misconfigured."""
+
+import os
+import resource
+
+import pytest
+from harness import SCRIPTED, fault, summary, until
+
+TIMEOUT = 1.5
+
+
+def stalls(records, seconds):
+    """The rounds in which a node stood waiting for most of this many seconds."""
+    waits = [r["seconds"].get("wait", 0) + r["seconds"].get("transfer", 0) for r in records]
+    return [round for round, wait in enumerate(waits) if wait > 0.7 * seconds]
+
+
+def assert_unharmed(bench, healthy, rounds, neighbours=None):
+    for rank in healthy:
+        records = bench.records(rank)
+        assert [record["round"] for record in records] == list(range(rounds))
+        expected = set(neighbours(rank) if neighbours else healthy) & set(healthy) - {rank}
+        assert all(expected <= set(record["mixed"]) for record in records)
+
+
+@pytest.mark.parametrize("action", ["kill", "freeze"])
+@pytest.mark.parametrize(
+    ("victim", "phase"), [(0, "train"), (1, "sketch"), (2, "request"), (0, "pull"), (3, "mix")]
+)
+def test_a_node_that_stops_in_any_phase_costs_one_timeout(bench, victim, phase, action):
+    model = f"{SCRIPTED}:{'huge' if phase == 'pull' else 'model'}"
+    bench.plan(4, rounds=6, timeout=TIMEOUT, model=model, checkpoint_every=0)
+    bench.schedule(fault(victim, 2, phase, action))
+    bench.start()
+    assert 3 in bench.finish().values()
+    healthy = sorted({0, 1, 2, 3} - {victim})
+    assert_unharmed(bench, healthy, 6)
+    for rank in healthy:
+        records = bench.records(rank)
+        assert victim in records[1]["mixed"]
+        assert records[-1]["neighbours"][str(victim)]["verdict"] == "absent"
+        assert len(stalls(records[2:], TIMEOUT)) <= 1
+    result = summary(bench.out)
+    assert (result["status"], result["lost_nodes"]) == ("degraded", [victim])
+    finals = [bench.records(rank)[-1]["accuracy"] for rank in healthy]
+    assert result["honest_accuracy"] == pytest.approx(sum(finals) / 3)
+    assert not (bench.out / f"node-{victim}" / "pid").exists()
+
+
+def test_a_freeze_does_not_cascade_around_a_ring(bench):
+    bench.plan(6, rounds=8, timeout=TIMEOUT, topology="ring")
+    bench.schedule(fault(0, 2, "request", "freeze"))
+    bench.start()
+    bench.finish()
+    assert_unharmed(bench, [1, 2, 3, 4, 5], 8, lambda rank: [rank - 1, rank + 1])
+
+
+def test_a_node_that_never_starts_costs_one_timeout(bench):
+    bench.plan(3, rounds=5, timeout=TIMEOUT)
+    bench.start(2, 1)
+    assert bench.finish() == {1: 0, 2: 0}
+    assert_unharmed(bench, [1, 2], 5)
+    assert stalls(bench.records(1), TIMEOUT) == [0]
+    assert summary(bench.out)["silent_nodes"] == [0]
+
+
+def test_a_long_round_is_not_a_death(bench):
+    bench.plan(3, rounds=3, timeout=1)
+    bench.schedule(fault(1, 1, "train", 3))
+    bench.start()
+    assert set(bench.finish().values()) == {0}
+    assert_unharmed(bench, [0, 1, 2], 3)
+
+
+@pytest.mark.parametrize("phase", ["train", "request"])
+def test_a_live_but_stuck_node_is_skipped_until_it_has_caught_up(bench, phase):
+    bench.plan(5, rounds=16, timeout=30, max_wait=TIMEOUT, topology="ring")
+    bench.schedule(fault(0, 2, phase, "release"), pace=0.1)
+    bench.start()
+    until(lambda: min(len(bench.records(rank)) for rank in (1, 4)) >= 7)
+    (bench.folder / "release").touch()
+    assert set(bench.finish().values()) == {0}
+    assert_unharmed(bench, [1, 2, 3, 4], 16, lambda rank: [rank - 1, rank + 1])
+    stuck, neighbour = bench.records(0), bench.records(1)
+    assert stalls(neighbour[2:7], TIMEOUT) == [0]
+    # What it sent for round 2 came late, and counts in no round.
+    assert all(record["mixed"] == [2] for record in neighbour[2:7])
+    assert stuck[2]["mixed"] == []
+    assert all(record["skipped"] and record["accuracy"] is None for record in stuck[3:7])
+    assert (stuck[-1]["mixed"], neighbour[-1]["mixed"]) == ([1, 4], [0, 2])
+
+
+def test_a_run_ends_although_a_node_hangs_for_ever(bench):
+    bench.plan(3, rounds=4, timeout=1, max_wait=1)
+    bench.schedule(fault(2, 1, "train", "never"))
+    bench.start()
+    assert bench.finish()[2] == 3
+    assert summary(bench.out)["lost_nodes"] == [2]
+
+
+@pytest.mark.parametrize("nodes", [2, 4])
+def test_a_thawed_node_is_mixed_in_again(bench, nodes):
+    bench.plan(nodes, rounds=24, timeout=TIMEOUT)
+    bench.schedule(fault(1, 2, "sketch", "freeze"), pace=0.1)
+    bench.start()
+    until(lambda: len(bench.records(0)) >= 6)
+    bench.process(1).resume()
+    assert set(bench.finish().values()) == {0}
+    assert 1 not in bench.records(0)[4]["mixed"]
+    assert 1 in bench.records(0)[-1]["mixed"]
+    # On one neighbour's word alone it skips nothing, and that neighbour waits for it.
+    assert any(record["skipped"] for record in bench.records(1)) == (nodes > 2)
+
+
+def test_a_killed_node_is_restarted_from_its_checkpoint(bench):
+    bench.plan(3, rounds=8, timeout=10, restarts=2)
+    bench.schedule(fault(0, 2, "pull", "kill"), fault(0, 5, "sketch", "kill"))
+    bench.start()
+    assert set(bench.finish().values()) == {0}
+    assert_unharmed(bench, [1, 2], 8)
+    assert [record["round"] for record in bench.records(0)] == list(range(8))
+    assert bench.records(1)[-1]["mixed"] == [0, 2]
+    assert bench.log(0).count("restarting") == 2
+
+
+def test_a_full_disk_is_named_and_the_last_state_survives(bench):
+    bench.plan(2, rounds=6, timeout=1)
+    bench.schedule(fault(1, 3, "train", "go"))
+    bench.start()
+    until(bench.fired)
+    bench.process(1).rlimit(resource.RLIMIT_FSIZE, (400, 400))
+    (bench.folder / "go").touch()
+    assert 3 in bench.finish().values()
+    assert "cannot write" in bench.log(0) + bench.log(1)
+    kept = bench.records(1)
+    assert len(kept) == 3
+    bench.start(resume=True)
+    assert set(bench.finish().values()) == {0}
+    assert bench.records(1)[:3] == kept
+    assert [record["round"] for record in bench.records(1)] == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model": f"{SCRIPTED}:wider"}, "model shapes"),
+        ({"sketch_size": 2000}, "--sketch-size"),
+        ({"run_id": "another"}, "--run-id"),
+    ],
+)
+def test_a_node_that_does_not_fit_is_refused_by_name_on_both_sides(bench, change, named):
+    bench.plan(3, rounds=3)
+    bench.start(0, 2)
+    bench.start(1, out=bench.folder / "elsewhere", **change)
+    assert bench.finish() == {0: 0, 1: 2, 2: 0}
+    assert all(named in bench.log(rank) for rank in range(3))
+    assert_unharmed(bench, [0, 2], 3)
+
+
+def test_a_node_with_another_secret_gets_nothing(bench):
+    secret = os.urandom(8).hex()
+    bench.plan(3, rounds=2, timeout=TIMEOUT)
+    bench.start(0, 2, environment={"PEERFL_SECRET": secret})
+    bench.start(1, environment={"PEERFL_SECRET": "a guess"})
+    bench.finish()
+    assert_unharmed(bench, [0, 2], 2)
+    assert all(record["bytes_received"] == 0 for record in bench.records(1))
+    assert all("the secrets differ" in bench.log(rank) for rank in range(3))
+    files = [path for path in bench.folder.rglob("*") if path.is_file()]
+    assert not any(secret.encode() in path.read_bytes() for path in files)

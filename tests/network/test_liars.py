@@ -1,0 +1,74 @@
+"""A member that bends the protocol itself."""
+
+import pytest
+from harness import FORKS, _command_line, flags
+
+from peerfl.config import Config
+from peerfl.runtime.presence import Presence, left_behind
+
+
+def _claim_the_end(*settings):
+    from peerfl.runtime.link import Link
+
+    tell = Link.tell
+    Link.tell = lambda link, stage, blocked: tell(link, 2_000_000, blocked)
+    _command_line(*settings)
+
+
+def _send_short_models(*settings):
+    from peerfl.runtime.link import Link
+
+    send = Link.send
+    Link.send = lambda link, tensor: send(link, tensor[:-1] if len(tensor) == 18 else tensor)
+    _command_line(*settings)
+
+
+def start_liar(bench, rank, target):
+    arguments = ["node", *flags(**bench.options, rank=rank, max_wait=1)]
+    settings = (arguments, bench.environment, bench.folder / f"log-{rank}")
+    bench.nodes[rank] = FORKS.Process(target=target, args=settings)
+    bench.nodes[rank].start()
+
+
+@pytest.mark.parametrize("nodes", [2, 3])
+def test_one_neighbours_claim_makes_nobody_skip(bench, nodes):
+    bench.plan(nodes, rounds=5)
+    bench.schedule(pace=0.05)
+    bench.start(*range(1, nodes))
+    start_liar(bench, 0, _claim_the_end)
+    bench.finish()
+    records = bench.records(1)
+    assert [record["skipped"] for record in records] == [False] * 5
+    assert [record["mixed"] for record in records] == [list(range(2, nodes))] * 5
+    assert all(record["neighbours"]["0"]["verdict"] == "absent" for record in records)
+
+
+def test_a_short_message_is_never_mixed(bench):
+    bench.plan(3, rounds=3)
+    bench.start(1, 2)
+    start_liar(bench, 0, _send_short_models)
+    bench.finish()
+    records = bench.records(1)
+    assert [record["mixed"] for record in records] == [[2]] * 3
+    assert records[0]["neighbours"]["0"]["reason"] == "non-finite model"
+
+
+def claiming(*rounds):
+    return [Presence(Config(), stage=2 * round) for round in rounds]
+
+
+@pytest.mark.parametrize(
+    ("claims", "skips"),
+    [([9], False), ([9, 4], False), ([9, 5], True), ([9, 9, 4, 4], False), ([9, 9, 9, 4], True)],
+)
+def test_skipping_takes_two_claims_and_a_majority(claims, skips):
+    assert left_behind(4, claiming(*claims)) == skips
+
+
+def test_saying_alive_or_counting_up_earns_no_endless_wait():
+    presence = Presence(Config(timeout=5, max_wait=10))
+    for second in range(45):
+        assert not presence.overdue or second > 40
+        presence.hear(second, blocked=True, our_stage=1)
+        presence.tick(1, awaited=True)
+    assert presence.overdue and not presence.silent

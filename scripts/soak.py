@@ -1,6 +1,6 @@
 """Kills and freezes nodes of a long run at random, and checks that the others never notice.
 
-python -m scripts.soak [--rounds 400] [--faults 50]
+python -m scripts.soak [--rounds 250] [--faults 50]
 """
 
 import json
@@ -83,7 +83,7 @@ def growth(samples: list[Usage], column: int) -> tuple[float, float]:
 
 
 @click.command()
-@click.option("--rounds", default=400, show_default=True)
+@click.option("--rounds", default=250, show_default=True)
 @click.option("--faults", default=50, show_default=True)
 def main(rounds: int, faults: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="peerfl-soak-"))

@@ -15,9 +15,8 @@ def measure(setup: Setup) -> Result:
     result = Result([])
     for dim, turns in setup.pick([(6_603_710, 15), (60_271_678, 5)], [(848_382, 2)]):
         vector, sketch = torch.randn(dim, device=setup.device), CountSketch(dim)
-        rivals = {"peerfl": sketch, "baseline": TableSketch(sketch), "read": torch.sum}
-        actions = {name: partial(rival, vector) for name, rival in rivals.items()}
-        seconds = median_seconds(actions, turns)
+        ours, baseline = partial(sketch, vector), partial(TableSketch(sketch), vector)
+        seconds = median_seconds({"peerfl": ours, "baseline": baseline, "read": vector.sum}, turns)
         speedup = seconds["baseline"] / seconds["peerfl"]
         reads = seconds["peerfl"] / seconds["read"]
         tables = sketch.table_bytes / vector.nbytes

@@ -18,8 +18,8 @@ def distance(a: Tensor, b: Tensor) -> float:
         return norm(a - b)
     scratch, total = a.new_empty(CHUNK), 0.0
     for x, y in zip(a.split(CHUNK), b.split(CHUNK), strict=True):
-        difference = torch.sub(x, y, out=scratch if len(x) == CHUNK else scratch[: len(x)])
-        total += float(torch.dot(difference, difference))
+        difference = torch.sub(x, y, out=scratch) if x.numel() == CHUNK else x - y
+        total += difference.dot(difference).item()
     return math.sqrt(total)
 
 

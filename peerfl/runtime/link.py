@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from peerfl.runtime.handshake import Refusal, read_exactly
+from peerfl.runtime.presence import MEETING, stage_of
 
 SETUP_SECONDS = 3.0
 FOREVER = timedelta(days=365)  # waits end when the link is closed, not by gloo's clock
@@ -36,14 +37,14 @@ _LENGTH = struct.Struct("=Q")
 class Status(NamedTuple):
     """What a node says of itself, as a heartbeat and whenever it moves on."""
 
-    stage: int  # 2t while it works towards round t's exchange, and 2t + 1 during it
+    stage: int
     invitation: int  # the last round whose exchange it has committed to on this link
     blocked: bool  # whether it is itself waiting for a neighbour
 
     @staticmethod
     def parse(frame: bytes) -> "Status":
         stage, invitation, blocked = _STATUS.unpack(frame)
-        if blocked not in (0, 1) or invitation > stage // 2:
+        if blocked not in (0, 1) or stage_of(invitation, MEETING) > stage:
             raise Refusal("not a status")
         return Status(stage, invitation, bool(blocked))
 

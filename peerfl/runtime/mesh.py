@@ -3,10 +3,13 @@
 - The node's own thread moves all tensors. It posts every send before it waits for anything, so
   no graph can deadlock.
 - Tensors move on a link only in a round to which both sides have invited each other.
+- A node says when its meeting is over, so that a latecomer does not wait for it while others
+  wait for the latecomer.
 - A pulse thread watches all the links at once. It closes one that is silent, or overdue while we
   wait on it, and that ends the wait.
 """
 
+import logging
 import threading
 import time
 from collections import deque
@@ -21,9 +24,18 @@ from peerfl.runtime.addresses import Place
 from peerfl.runtime.connector import Connector
 from peerfl.runtime.handshake import Handshake
 from peerfl.runtime.link import Link, Transfer
-from peerfl.runtime.presence import Presence, heartbeat_interval, left_behind
+from peerfl.runtime.presence import (
+    EXCHANGING,
+    MEETING,
+    WORKING,
+    Presence,
+    heartbeat_interval,
+    left_behind,
+    stage_of,
+)
 from peerfl.runtime.terms import Terms
 
+log = logging.getLogger("peerfl")
 POOL_BYTES = 32 << 20
 LONGEST_TICK = 0.5  # a longer gap means that we were frozen, which is not the neighbours' fault
 
@@ -52,7 +64,7 @@ class Mesh:
         self._pulse.start()
 
     def starting_round(self, ours: int) -> int:
-        self._announce(2 * ours)
+        self._announce(stage_of(ours, WORKING))
         return ours
 
     def should_skip(self, round: int, neighbours: list[int]) -> bool:
@@ -61,14 +73,16 @@ class Mesh:
 
     def meet(self, round: int, neighbours: list[int]) -> None:
         with self._changed:
-            self._expecting, self._met = True, {}
-            self._announce(2 * round + 1)
-            self._awaited = set(neighbours)
+            self._expecting = True
+            self._announce(stage_of(round, MEETING))
             while True:
-                self._awaited = {j for j in self._awaited if not self._settle(j, round)}
+                # Everyone is considered anew, for a neighbour that came back now waits for us.
+                self._met = {}
+                self._awaited = {j for j in neighbours if not self._settle(j, round)}
                 if not self._awaited:
                     break
                 self._changed.wait()
+            self._announce(stage_of(round, EXCHANGING))
             self._check_welcome()
 
     def _settle(self, peer: int, round: int) -> bool:
@@ -77,15 +91,14 @@ class Mesh:
         if link and presence.stage == self._stage and link.invitation < round:
             link.invitation = round
             link.tell(self._stage, blocked=True)
-        if link and link.invitation == link.their_invitation == round:
+        if link and not link.closed and link.invitation == link.their_invitation == round:
             self._met[peer] = link
             return True
-        if presence.has_left(round):
-            return True
-        given_up = presence.silent or presence.overdue or presence.refusal is not None
-        if given_up and link and link.invitation == round:
+        if presence.stage > self._stage:
+            return True  # it has gone on without us
+        if presence.given_up and link and link.invitation == round:
             link.close()  # the only way to take an invitation back
-        return given_up
+        return presence.given_up
 
     def _check_welcome(self) -> None:
         """A node that all its contacts refuse is the odd one out, and must not train on alone."""
@@ -134,7 +147,7 @@ class Mesh:
             self._awaited = set()
 
     def leave(self, round: int) -> None:
-        self._announce(2 * round + 2)
+        self._announce(stage_of(round + 1, WORKING))
 
     def close(self, linger: bool) -> None:
         with self._changed:
@@ -210,9 +223,13 @@ class Mesh:
     def _tick(self, seconds: float) -> None:
         for peer, presence in self._presence.items():
             awaited, link = peer in self._awaited, self._links.get(peer)
+            was_given_up = presence.given_up
             # Until our first exchange, a neighbour that has not started has cost us nothing.
             if link or self._expecting:
                 presence.tick(seconds, awaited)
+            if awaited and presence.given_up and not was_given_up:
+                state = "silent" if presence.silent else "too slow"
+                log.warning(f"node {self.rank}: node {peer} is {state}; going on without it")
             stalls = awaited and presence.overdue and self._met.get(peer) is link
             if link and (presence.silent or stalls):
                 link.close()

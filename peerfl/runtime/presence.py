@@ -11,6 +11,12 @@ from peerfl.config import Config
 
 # A neighbour that is itself waiting must outlast its own wait, or one stall would cascade.
 BLOCKED_PATIENCE = 4
+WORKING, MEETING, EXCHANGING = range(3)
+
+
+def stage_of(round: int, phase: int) -> int:
+    """A node's progress as one number."""
+    return 3 * round + phase
 
 
 def heartbeat_interval(config: Config) -> float:
@@ -48,8 +54,12 @@ class Presence:
     def overdue(self) -> bool:
         return self._waited > self.config.max_wait
 
+    @property
+    def given_up(self) -> bool:
+        return self.silent or self.overdue or self.refusal is not None
+
     def has_left(self, round: int) -> bool:
-        return self.stage // 2 > round
+        return self.stage > stage_of(round, EXCHANGING)
 
 
 def left_behind(round: int, neighbours: list[Presence]) -> bool:

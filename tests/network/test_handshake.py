@@ -105,7 +105,7 @@ def test_a_status_is_refused_or_sane(head, flag):
     with suppress(Refusal):
         status = Status.parse(head + bytes([flag]))
         assert struct.pack("!Iib", *status) == head + bytes([flag])
-        assert status.invitation <= status.stage // 2
+        assert status.invitation <= status.stage // 3
 
 
 def address(host, length=136):

@@ -4,7 +4,7 @@ import pytest
 from harness import FORKS, _command_line, flags
 
 from peerfl.config import Config
-from peerfl.runtime.presence import Presence, left_behind
+from peerfl.runtime.presence import WORKING, Presence, left_behind, stage_of
 
 
 def _claim_the_end(*settings):
@@ -54,7 +54,7 @@ def test_a_short_message_is_never_mixed(bench):
 
 
 def claiming(*rounds):
-    return [Presence(Config(), stage=2 * round) for round in rounds]
+    return [Presence(Config(), stage=stage_of(round, WORKING)) for round in rounds]
 
 
 @pytest.mark.parametrize(

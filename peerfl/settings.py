@@ -39,7 +39,7 @@ def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Co
         config = validate(defaults | given)
     else:
         stored = load(resuming.out)
-        config = validate(stored.model_dump() | given)
+        config = validate(defaults | stored.model_dump(exclude=TRANSIENT) | given)
         _check_unchanged(stored, config, resuming.out)
     topology.Topology.of(config)
     for key in NAMED:

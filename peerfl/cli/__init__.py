@@ -30,7 +30,6 @@ class Verbs(click.Group):
             click.echo(f"Error: {error}", err=True)
             ctx.exit(error.exit_status)
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
             ctx.exit(INTERRUPTED)
 
 

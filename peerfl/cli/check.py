@@ -16,7 +16,8 @@ def check(config_file: Path | None, **options: Any) -> None:
     from peerfl import settings
     from peerfl.runtime import joining
 
-    config = (joining if options["peers"] else settings).gather(config_file, options)
+    gather = joining.gather if joining.peer_list(config_file, options) else settings.gather
+    config = gather(config_file, options)
     from peerfl.runtime.advice import concerns
     from peerfl.runtime.estimate import estimate
     from peerfl.runtime.machine import check_device

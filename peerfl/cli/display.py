@@ -1,6 +1,8 @@
 """What a run shows: one live line on a terminal, or plain lines in a pipe, then a summary."""
 
 import logging
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +27,14 @@ log = logging.getLogger("peerfl")
 REFRESH_SECONDS = 0.25
 
 
+def _echo(message: str, err: bool = False) -> None:
+    """A reader that has gone, as `tee` does on Ctrl-C, must not take the run with it."""
+    try:
+        click.echo(message, err=err)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if err else sys.stdout).fileno())
+
+
 def ranks(numbers: Iterable[int]) -> str:
     return ", ".join(map(str, numbers))
 
@@ -35,7 +45,7 @@ def progress(config: Config, out: Path) -> Iterator[Callable[[str], None]]:
     from peerfl.runtime.advice import concerns
 
     attack = f"{len(config.attackers)} {config.attack}" if config.attackers else "all honest"
-    click.echo(f"{config.nodes} nodes ({attack}), {config.rule}, {config.rounds} rounds")
+    _echo(f"{config.nodes} nodes ({attack}), {config.rule}, {config.rounds} rounds")
     for concern in concerns(config):
         log.warning(f"Warning: {concern}")
     console, follower, ended = Console(), Follower(config, out), threading.Event()
@@ -51,7 +61,7 @@ def progress(config: Config, out: Path) -> Iterator[Callable[[str], None]]:
         if console.is_terminal:
             live.update(Group(ProgressBar(config.rounds, news.done, 60), "", line), refresh=True)
         else:
-            click.echo(line.plain)
+            _echo(line.plain)
 
     def follow() -> None:
         while not ended.wait(REFRESH_SECONDS):
@@ -62,7 +72,7 @@ def progress(config: Config, out: Path) -> Iterator[Callable[[str], None]]:
         if console.is_terminal:
             console.print(Text(message))
         else:
-            click.echo(message, err=True)
+            _echo(message, err=True)
 
     if console.is_terminal:
         live.start(refresh=True)
@@ -102,12 +112,12 @@ def conclude(out: Path) -> int:
 
     causes = failures(out)
     for failure, nodes in causes.items():
-        click.echo(f"Error on node {ranks(nodes)}: {failure.message}", err=True)
+        _echo(f"Error on node {ranks(nodes)}: {failure.message}", err=True)
     summary = write_summary(out)
     report = write_report(out)
-    click.echo("\n".join(_closing_lines(summary)))
+    _echo("\n".join(_closing_lines(summary)))
     if summary["status"] != "failed":
-        click.echo(f"Models: {out / 'node-*' / 'model.safetensors'}\nReport: {report}")
+        _echo(f"Models: {out / 'node-*' / 'model.safetensors'}\nReport: {report}")
     elif any(failure.exit_status == InputError.exit_status for failure in causes):
         return InputError.exit_status
     return EXIT_STATUS[summary["status"]]

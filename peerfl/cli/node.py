@@ -20,10 +20,11 @@ def node(config_file: Path | None, **options: Any) -> None:
     from peerfl.runtime.launch import Launch
     from peerfl.runtime.supervisor import supervise
 
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     try:
         config = joining.gather(config_file, options)
     except InputError:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if not under_torchrun or os.environ["LOCAL_RANK"] == "0":
             raise
         return  # the host's first node has the same settings, and tells of it for all
 
@@ -36,7 +37,7 @@ def node(config_file: Path | None, **options: Any) -> None:
 
         sys.exit(display.conclude(out))
     # Under torchrun, a failure here would end the nodes that still run.
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
+    if not under_torchrun:
         for failure, ranks in failures(out).items():
             if folder.rank in ranks:
                 click.echo(f"Error: {failure.message}", err=True)

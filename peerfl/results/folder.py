@@ -44,6 +44,7 @@ class NodeFolder:
         self.model = self.path / "model.safetensors"
         self.pid = self.path / "pid"
         self.error = self.path / "error.json"
+        self.frozen = self.path / ".frozen"  # set by the node's supervisor, for the others
         self._discarded = self.path / "model.discarded"
         self._lock = self.path / ".lock"
 
@@ -71,6 +72,10 @@ class NodeFolder:
             yield record
 
     @property
+    def recorded_bytes(self) -> int:
+        return self.rounds.stat().st_size if self.rounds.exists() else 0
+
+    @property
     def finished(self) -> bool:
         """The model is exported last, and only after the last round."""
         return self.model.exists() or self._discarded.exists()
@@ -86,14 +91,20 @@ class NodeFolder:
         """Holds the folder for one running node. The kernel lets go if the holder dies."""
         make_directory(self.path)
         with self._lock.open("w") as lock:
-            # Whoever asks whether we are running holds the lock for an instant.
-            if not any(_try_lock(lock, fcntl.LOCK_EX) or time.sleep(0.05) for _ in range(10)):  # type: ignore[func-returns-value]
+            for _ in range(10):
+                if _try_lock(lock, fcntl.LOCK_EX):
+                    break
+                time.sleep(0.05)  # whoever asks if we are running holds the lock for an instant
+            else:
                 raise InputError(f"{self.path} is in use by a running node")
-            if self.rounds.exists() and not resume:
+            if self.recorded_bytes and not resume:
                 raise InputError(occupied(self.path))
             self.rounds.touch()
             self.error.unlink(missing_ok=True)
-            yield
+            try:
+                yield
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough: forks share the lock
 
     @property
     def running(self) -> bool:

@@ -29,11 +29,15 @@ Directory = tuple[list[Address], Path]
 _joins = count()
 
 
+def peer_list(file: Path | None, options: Mapping[str, Any]) -> Path | None:
+    given = (settings.read(file) if file else {}) | settings.anchor(options, Path.cwd())
+    return Path(str(given["peers"])) if "peers" in given else None
+
+
 def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Config:
     """A node's settings, in which the number of nodes follows from how it was started."""
-    peers = options.get("peers") or (settings.read(file).get("peers") if file else None)
-    if peers:
-        nodes, source = len(read_peers(Path(str(peers)).expanduser())), f"{peers} lists"
+    if peers := peer_list(file, options):
+        nodes, source = len(read_peers(peers)), f"{peers} lists"
         defaults["rank"] = os.environ.get("RANK")
     elif "WORLD_SIZE" in os.environ:
         nodes, source = int(os.environ["WORLD_SIZE"]), "torchrun started"

@@ -21,6 +21,7 @@ from peerfl.runtime.addresses import LOOPBACK, SECRET_VARIABLE
 from peerfl.runtime.environment import cores
 from peerfl.runtime.joining import check_real
 from peerfl.runtime.launch import Launch
+from peerfl.runtime.supervisor import is_halted
 
 POLL_SECONDS = 0.1
 
@@ -60,7 +61,7 @@ def launch(config: Config, out: Path, say: Callable[[str], None]) -> None:
         relay = threading.Thread(target=_relay, args=(torchrun.stdout, say), daemon=True)
         relay.start()
         try:
-            _wait(torchrun, session, out, interrupts, say)
+            _wait(torchrun, session, out, config.timeout, interrupts, say)
         finally:
             _end_everything(torchrun, session)
             relay.join(1)
@@ -109,13 +110,14 @@ def _wait(
     torchrun: "subprocess.Popen[str]",
     session: Launch,
     out: Path,
+    timeout: float,
     interrupts: list[int],
     say: Callable[[str], None],
 ) -> None:
     def next_round_for_all() -> int:
         return 1 + max(sum(1 for _ in folder.lines()) for folder in NodeFolder.all_in(out))
 
-    stopping = False
+    stopping, halted = False, 0.0
     while interrupts in ([], [signal.SIGINT]):
         if interrupts and not stopping:
             stopping, rounds = True, session.stop_after(next_round_for_all)
@@ -125,6 +127,16 @@ def _wait(
         with suppress(subprocess.TimeoutExpired):
             torchrun.wait(POLL_SECONDS)
             return
+        # A supervisor ends its frozen node, but nobody else would end a frozen supervisor.
+        halted = halted + POLL_SECONDS if _only_halted_remain(torchrun, out) else 0.0
+        if halted > timeout:
+            return
+
+
+def _only_halted_remain(torchrun: "subprocess.Popen[str]", out: Path) -> bool:
+    if not any(folder.finished for folder in NodeFolder.all_in(out)):
+        return False
+    return all(is_halted(each.pid) for each in psutil.Process(torchrun.pid).children())
 
 
 def _end_everything(torchrun: "subprocess.Popen[str]", session: Launch) -> None:

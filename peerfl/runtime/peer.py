@@ -75,6 +75,8 @@ class Peer:
         if (out := self.config.out) is None:
             return None
         folder = NodeFolder(out, self.rank)
+        if folder.recorded_bytes:
+            raise InputError(f"{folder.path} already holds a run; choose another out=")
         resources.enter_context(folder.claim(resume=False))
         settings.save(self.config, out)
         return NodeStore(self.config, folder)

@@ -1,6 +1,7 @@
 """The same nodes in one process, all in step, handing each other tensors without a copy."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -51,13 +52,15 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
     if config.peers or config.backend != "gloo":
         raise InputError("a simulation has no network, so --peers and --backend do not apply")
     check_free(config)
-    threads = torch.get_num_threads()
-    try:
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
         device = machine.claim(config, 1)
         preflight(config)
         ranks, topology = range(config.nodes), Topology.of(config)
         shards = make_shards(config, ranks)
         out = prepare(config, ranks)
+        # One claim keeps a second start out of the whole folder.
+        stack.enter_context(NodeFolder(out, 0).claim(config.resume))
         nodes = []
         for rank, shard in zip(ranks, shards, strict=True):
             flat = FlatModel(make_model(config, rank).to(device), own_storage=True)
@@ -71,8 +74,6 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
                 _play(config, nodes, round)
         for node in nodes:
             node.export()
-    finally:
-        torch.set_num_threads(threads)
     return Result(out, write_summary(out))
 
 

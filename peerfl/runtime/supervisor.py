@@ -38,18 +38,18 @@ def supervise(config: Config) -> NodeFolder:
     out = (config.out or place.out).absolute()
     folder = NodeFolder(out, place.rank)
     with folder.claim(config.resume):
-        if not (out / "config.yaml").exists():
+        if not any(each.recorded_bytes for each in NodeFolder.all_in(out)):
             settings.save(config, out)
         for restarts_left in reversed(range(config.restarts + 1)):
             status = _run_child(config, place, folder)
             if status == 0 or folder.finished:
                 break
-            again = restarts_left > 0 and status not in (InputError.exit_status, None)
+            bad_setup = status == InputError.exit_status and not folder.recorded_bytes
             if status is None or status < 0:
                 cause = f"was killed by signal {-status}" if status else "was stuck, and was ended"
                 record_failure(folder, PeerflError(f"the process {cause}"))
                 log.warning(f"node {place.rank} {cause}")
-            if not again:
+            if bad_setup or status is None or not restarts_left:
                 break
             log.warning(f"node {place.rank}: restarting from its last checkpoint")
             folder.error.unlink(missing_ok=True)
@@ -73,45 +73,46 @@ def _run_child(config: Config, place: Place, folder: NodeFolder) -> int | None:
         child.kill()
         child.join()
         folder.pid.unlink(missing_ok=True)
+        folder.frozen.unlink(missing_ok=True)
 
 
 def _watch(child: BaseProcess, config: Config, folder: NodeFolder) -> int | None:
-    """A frozen node may yet thaw, so it is given up only when nobody is left to wait for it."""
+    """A stuck node may yet go on, so it is given up only when nobody is left to wait for it."""
     launch, recorded = Launch.current(), 0
-    frozen = idle = 0.0  # in polls, which stand still if this process is frozen too
+    frozen = quiet = longest_quiet = 0.0  # in polls, which stand still if we are frozen too
     while True:
         child.join(POLL_SECONDS)
         if child.exitcode is not None:
             return child.exitcode
         if launch and launch.abandoned:
             raise KeyboardInterrupt
-        frozen = frozen + POLL_SECONDS if _is_frozen(child.pid) else 0.0
-        size = folder.rounds.stat().st_size
-        others = [
-            each for each in NodeFolder.all_in(folder.path.parent) if each.rank != folder.rank
-        ]
-        if any(map(_is_active, others)):
-            idle = 0.0
-            continue
-        outlived = any(each.finished for each in others)
-        idle, recorded = idle + POLL_SECONDS if outlived and size == recorded else 0.0, size
+        everyone = NodeFolder.all_in(folder.path.parent)
+        others = [each for each in everyone if each.rank != folder.rank]
+
+        if is_halted(child.pid):
+            folder.frozen.touch()
+            frozen += POLL_SECONDS
+        else:
+            folder.frozen.unlink(missing_ok=True)
+            frozen = 0.0
         # Alone on its host, a node cannot tell whether the run has ended.
-        if frozen > config.timeout + (0 if others else config.max_wait):
+        overdue = frozen > config.timeout + (0 if others else config.max_wait)
+        if overdue and not any(each.running and not each.frozen.exists() for each in others):
             return None
-        if idle > config.timeout + config.max_wait:
+
+        quiet += POLL_SECONDS
+        if (size := sum(each.recorded_bytes for each in everyone)) != recorded:
+            recorded, longest_quiet, quiet = size, max(longest_quiet, quiet), 0.0
+        hung = quiet > longest_quiet + config.timeout + config.max_wait
+        if hung and any(each.finished for each in others):
             return None
 
 
-def _is_frozen(pid: int | None) -> bool:
+def is_halted(pid: int | None) -> bool:
+    halted = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
     with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return psutil.Process(pid).status() in halted
     return False
-
-
-def _is_active(folder: NodeFolder) -> bool:
-    with suppress(OSError, ValueError):
-        return folder.running and not _is_frozen(int(folder.pid.read_text()))
-    return folder.running
 
 
 def _child(config: Config, place: Place, folder: NodeFolder) -> None:

@@ -90,12 +90,36 @@ def test_a_live_but_stuck_node_is_skipped_until_it_has_caught_up(bench, phase):
     assert (stuck[-1]["mixed"], neighbour[-1]["mixed"]) == ([1, 4], [0, 2])
 
 
-def test_a_run_ends_although_a_node_hangs_for_ever(bench):
+def test_a_run_ends_although_nodes_hang_for_ever(bench):
     bench.plan(3, rounds=4, timeout=1, max_wait=1)
-    bench.schedule(fault(2, 1, "train", "never"))
+    bench.schedule(fault(1, 1, "train", "never"), fault(2, 1, "train", "never"))
     bench.start()
-    assert bench.finish()[2] == 3
-    assert summary(bench.out)["lost_nodes"] == [2]
+    assert 3 in bench.finish().values()
+    assert summary(bench.out)["lost_nodes"] == [1, 2]
+
+
+def test_a_latecomer_does_not_deadlock_a_round_that_has_begun(bench):
+    """Node 0 begins without node 2, and waits for node 1, which has met both."""
+    bench.plan(3, rounds=3, max_wait=1000)
+    bench.schedule(fault(2, 1, "train", "release"), fault(0, 1, "sketch", 0))
+    bench.start(1, 2, timeout=60)
+    bench.start(0, timeout=3)
+    until((bench.folder / "fired-0").exists)
+    bench.process(2).suspend()
+    until(bench.fired)
+    (bench.folder / "release").touch()
+    bench.process(2).resume()
+    assert set(bench.finish().values()) == {0}
+    assert [bench.records(rank)[1]["mixed"] for rank in range(3)] == [[1], [0, 2], [1]]
+
+
+def test_a_start_that_failed_does_not_block_its_folder(bench):
+    bench.plan(1, rounds=1)
+    bench.start(model=f"{SCRIPTED}:missing", environment={"LOCAL_RANK": "1"})
+    assert bench.finish() == {0: 2}
+    bench.start(rounds=2)
+    assert bench.finish() == {0: 0}
+    assert summary(bench.out)["rounds"] == 2
 
 
 @pytest.mark.parametrize("nodes", [2, 4])
@@ -114,7 +138,7 @@ def test_a_thawed_node_is_mixed_in_again(bench, nodes):
 
 def test_a_killed_node_is_restarted_from_its_checkpoint(bench):
     bench.plan(3, rounds=8, timeout=10, restarts=2)
-    bench.schedule(fault(0, 2, "pull", "kill"), fault(0, 5, "sketch", "kill"))
+    bench.schedule(fault(0, 2, "pull", "kill"), fault(0, 5, "sketch", "raise"))
     bench.start()
     assert set(bench.finish().values()) == {0}
     assert_unharmed(bench, [1, 2], 8)

@@ -6,7 +6,18 @@ import sys
 
 import psutil
 import pytest
-from harness import PEERFL, TASK, TORCHRUN, fault, flags, free_port, outcome, summary, until
+from harness import (
+    PATIENCE,
+    PEERFL,
+    TASK,
+    TORCHRUN,
+    fault,
+    flags,
+    free_port,
+    outcome,
+    summary,
+    until,
+)
 
 import peerfl
 
@@ -56,8 +67,8 @@ def test_a_local_run_keeps_to_loopback_and_resumes_exactly_after_ctrl_c(bench):
 
     run.send_signal(signal.SIGINT)
     assert any("Stopping after" in line for line in run.stdout)
+    run.stdout.close()  # as when Ctrl-C ends a `tee` too
     (bench.folder / "go").touch()
-    assert "--resume" in run.stdout.read()
     assert run.wait() == 130
     assert not bench.survivors()
     (done,) = {len(bench.records(rank)) for rank in range(3)}
@@ -75,7 +86,7 @@ def test_a_second_ctrl_c_stops_at_once_even_with_a_frozen_node(bench):
     run.send_signal(signal.SIGINT)
     assert any("Stopping after" in line for line in run.stdout)
     run.send_signal(signal.SIGINT)
-    assert run.wait(60) == 130
+    assert run.wait(60) == 130 and "--resume" in run.stdout.read()
     assert not bench.survivors()
 
 
@@ -101,8 +112,11 @@ def test_a_run_resumes_after_everything_was_killed(bench):
 def test_lost_nodes_show_everywhere_and_leave_no_process(bench):
     bench.schedule(fault(0, 1, "pull", "kill"), fault(2, 2, "train", "freeze"))
     options = flags(**QUICK | {"nodes": 4}, rounds=5, timeout=3, out=bench.out)
-    output = bench.run([*PEERFL, "run", *options], status=3)
-    assert bench.fired() and not bench.survivors()
+    run = bench.popen([*PEERFL, "run", *options])
+    until(bench.fired)
+    bench.process(2).parent().suspend()  # its supervisor too
+    output = run.communicate(timeout=PATIENCE)[0]
+    assert run.returncode == 3 and not bench.survivors()
     assert summary(bench.out)["lost_nodes"] == [0, 2]
     assert any("round 4/5" in line and "lost nodes: 0, 2" in line for line in output.splitlines())
 

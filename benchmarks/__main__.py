@@ -3,7 +3,7 @@
 import json
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import click
 
@@ -35,11 +35,12 @@ def main(names: tuple[str, ...], only: bool, device: Literal["cpu", "cuda"], qui
         file = images / "results.json"
     images.mkdir(parents=True, exist_ok=True)
 
-    results = json.loads(file.read_text()) if file.exists() else {}
     for name in names if names or only else NAMES:
         click.echo(f"{time.strftime('%X')} measuring {name}", err=True)
-        results[name] = isolated.measure(name, Setup(device, quick))
+        result = isolated.measure(name, Setup(device, quick))
+        results = _read(file) | {name: result}
         write_atomically(file, json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    results = _read(file)
     if "scaling" in results:
         from benchmarks.plots import draw_scaling
 
@@ -49,6 +50,10 @@ def main(names: tuple[str, ...], only: bool, device: Literal["cpu", "cuda"], qui
     for name in (name for name in NAMES if name in results):
         for row in map(Row._make, results[name]["rows"]):
             click.echo(f"| {' | '.join((name, *row[:3], VERDICTS[row.met]))} |")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_text()) if file.exists() else {}
 
 
 if __name__ == "__main__":

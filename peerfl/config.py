@@ -176,6 +176,13 @@ class Config(BaseModel):
     def model_name(self) -> str:
         return self.model or DATASETS[self.dataset].model
 
+    def resolved(self) -> Self:
+        """With the dataset's own model and partition spelt out."""
+        if is_reference(self.dataset):
+            return self
+        natural = "natural" if DATASETS[self.dataset].has_users else "iid"
+        return self.replace(model=self.model_name, partition=self.partition or natural)
+
     def radius_factor(self, round: int) -> float:
         """γ·exp(−κt/T)."""
         return self.gamma * math.exp(-self.kappa * round / self.rounds)

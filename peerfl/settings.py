@@ -108,5 +108,5 @@ def load(out: Path) -> Config:
 
 
 def save(config: Config, out: Path) -> None:
-    values = {"format": FORMAT} | config.model_dump(mode="json", exclude=TRANSIENT)
+    values = {"format": FORMAT} | config.resolved().model_dump(mode="json", exclude=TRANSIENT)
     write_atomically(out / "config.yaml", yaml.safe_dump(values, sort_keys=False))

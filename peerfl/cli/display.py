@@ -50,13 +50,13 @@ def progress(config: Config, out: Path) -> Iterator[Callable[[str], None]]:
         log.warning(f"Warning: {concern}")
     console, follower, ended = Console(), Follower(config, out), threading.Event()
     live = Live(Text("Starting the nodes…"), console=console, auto_refresh=False)
-    begun = (time.monotonic(), follower.done)
+    first, begun = follower.done + 1, time.monotonic()
 
     def show(news: RoundNews) -> None:
         nonlocal begun
-        pace = (time.monotonic() - begun[0]) / max(1, news.done - begun[1])
-        if news.done == 1:
-            begun = (time.monotonic(), 1)  # the first round carries the start-up
+        pace = (time.monotonic() - begun) / max(1, news.done - first)
+        if news.done == first:
+            begun = time.monotonic()  # the first round carries the start-up
         line = _describe(news, config.rounds, pace * (config.rounds - news.done))
         if console.is_terminal:
             live.update(Group(ProgressBar(config.rounds, news.done, 60), "", line), refresh=True)

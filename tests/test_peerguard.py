@@ -187,16 +187,18 @@ def test_a_model_that_starts_at_zero_learns(tmp_path):
     assert summary["honest_accepted_rate"] > 0
 
 
-def test_the_judge_counts_a_rare_class_like_a_common_one():
+@pytest.mark.parametrize(("skill", "rare_share"), [(5.0, 1 / 2), (0.0, 2 / 500)])
+def test_classes_count_alike_once_our_model_beats_chance(skill, rare_share):
     config = Config(dataset=plug("blobs"), model=plug("zeros"))
     shard = make_shards(config, [0])[0]
     labels = (torch.arange(500) < 2).long()
-    shard[0].dataset = torch.utils.data.TensorDataset(torch.zeros(500, 16), labels)
-    flat = FlatModel(make_model(config, 0))
+    shard[0].dataset = torch.utils.data.TensorDataset(torch.eye(16)[labels], labels)
+    flat = FlatModel(make_model(config, 0), own_storage=True)
+    flat.parameters[:64] = skill * torch.eye(4, 16).flatten()
     judge = DataJudge(Learner(config, 0, flat, shard))
     logits = torch.tensor([3.0, 0, 0, 0])
-    parameters = torch.cat([torch.zeros(64), logits])
+    common, rare = (-logits.log_softmax(0)[:2]).tolist()
     for round in range(8):
         judge.begin(round)
-        expected = -logits.log_softmax(0)[:2].mean()
-        assert judge.balanced_loss(parameters) == pytest.approx(float(expected), rel=1e-5)
+        loss = judge.balanced_loss(torch.cat([torch.zeros(64), logits]))
+        assert loss == pytest.approx(common + rare_share * (rare - common), abs=0.02)

@@ -1,5 +1,7 @@
 """Tries other parameters on a node's own training data, for rules and attacks."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from peerfl.randomness import generator
 
 POOL = 512  # samples drawn in a round
 SAMPLE = 256  # of these, how many a model is tried on
+NEAR_CHANCE = 0.75  # as a share of the loss of a uniform guess
 
 
 class DataJudge:
@@ -24,6 +27,7 @@ class DataJudge:
         self._keys = ("judge", self.learner.rank, round)
         self._samples: dict[int, Batch] = {}
         self._balanced: Batch | None = None
+        self._beats_chance: bool | None = None
 
     def _order(self) -> np.ndarray:
         learner = self.learner
@@ -64,11 +68,25 @@ class DataJudge:
         return float(self.learner.objective(*predicted))
 
     def balanced_loss(self, parameters: Tensor) -> float:
-        outputs, targets = self._predict(parameters, self._balanced_sample())
-        if targets.dim() > 1 or not self.learner.objective.classifies(outputs, targets):
-            return float(self.learner.objective(outputs, targets))
-        weights = 1 / torch.bincount(targets, minlength=outputs.shape[1]).clamp(min=1)
-        return float(cross_entropy(outputs.float(), targets.long(), weight=weights))
+        if self._balances():
+            return _balanced_entropy(*self._predict(parameters, self._balanced_sample()))
+        return float(self.learner.objective(*self._predict(parameters, self._sample(SAMPLE))))
+
+    def _balances(self) -> bool:
+        """Whether our model classifies, and well enough for classes to count alike.
+
+        A model first learns which classes are common, which raises its balanced loss. Judged by
+        that loss, an attacker who undoes this learning would seem the best of neighbours.
+        """
+        if self._beats_chance is None:
+            learner = self.learner
+            outputs, targets = self._predict(learner.flat.parameters, self._balanced_sample())
+            self._beats_chance = (
+                targets.dim() == 1
+                and learner.objective.classifies(outputs, targets)
+                and _balanced_entropy(outputs, targets) < NEAR_CHANCE * math.log(outputs.shape[1])
+            )
+        return self._beats_chance
 
     def gradient(self, parameters: Tensor) -> Tensor:
         learner, (inputs, targets) = self.learner, self._sample(SAMPLE)
@@ -79,6 +97,11 @@ class DataJudge:
             tensors = list(learner.flat.trainable.values())
             parts = torch.autograd.grad(loss, tensors, materialize_grads=True)
         return torch.cat([part.to_dense().flatten().float() for part in parts])
+
+
+def _balanced_entropy(outputs: Tensor, targets: Tensor) -> float:
+    weights = 1 / torch.bincount(targets, minlength=outputs.shape[1]).clamp(min=1)
+    return float(cross_entropy(outputs.float(), targets.long(), weight=weights))
 
 
 def _turns(labels: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-# The paper's five rules under its four attacks, at a twelfth of the cost of femnist.yaml.
+# The paper's five rules under its four attacks, with fewer nodes, samples and epochs than femnist.yaml.
 #   peerfl sweep launch/results/rules.yaml --data-dir leaf/data/femnist
 dataset: femnist
 model: tiny
@@ -16,5 +16,6 @@ grid:
   - threat:
       - {attack: [gaussian, directed, krum, backdoor]}
       - {attack: backdoor, attack_scale: 1}
+      - {attack: krum, omniscient: true}
     rule: [fedavg, krum, ubar, balance, sketchguard]
   - {rule: oracle, attack: backdoor}

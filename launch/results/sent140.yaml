@@ -14,4 +14,4 @@ byzantine: 0.3
 eval_every: 10
 checkpoint_every: 0
 grid:
-  rule: [sketchguard, fedavg]
+  rule: [sketchguard, fedavg, oracle]

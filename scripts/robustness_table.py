@@ -11,6 +11,7 @@ from typing import NamedTuple
 from peerfl.attacks import ATTACKS
 
 BOUNDS = ("oracle", "local")
+MAIN_RULES = ("peerguard", "sketchguard", "ubar")
 
 
 class Run(NamedTuple):
@@ -29,7 +30,7 @@ def read(path: Path) -> Iterator[Run]:
             if row["status"] == "complete":
                 yield Run(
                     row["rule"],
-                    f"{float(row['byzantine']):.0%}, {row['partition']}",
+                    f"{float(row['byzantine']):.0%}, {row['partition'] or 'natural'}",
                     row["attack"],
                     f"{float(row['attack_scale']):g}" if row["attack_scale"] else "default",
                     int(row["seed"]),
@@ -45,13 +46,12 @@ def grouped(runs: Iterable[Run], *fields: str) -> dict[tuple, list[Run]]:
     return dict(groups)
 
 
-def worst(runs: list[Run], name: str = "") -> str:
-    """The lowest accuracy, with that run's attack or scale where there was a choice."""
+def worst(runs: list[Run]) -> str:
+    """The lowest accuracy, with that run's scale where there was a choice."""
     if not runs:
         return ""
     run = min(runs, key=lambda run: run.accuracy)
-    choice = name and len(grouped(runs, name)) > 1
-    return f"{run.accuracy:.1f}" + (f" ({getattr(run, name)})" if choice else "")
+    return f"{run.accuracy:.1f}" + (f" ({run.scale})" if len(runs) > 1 else "")
 
 
 def show(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -73,18 +73,18 @@ def show_seeds(runs: list[Run]) -> None:
     show("The worst case of each seed, and their mean:", ["attackers, data", *rules], rows)
 
 
-def show_attacks(runs: list[Run]) -> None:
-    """A table for each setting, on the one seed that every rule has."""
-    attacked = [r for r in runs if r.seed == 0 and r.attack != "none" and r.rule not in BOUNDS]
-    for (setting,), group in grouped(attacked, "setting").items():
-        by_rule, cells = grouped(group, "rule"), grouped(group, "attack", "rule")
-        rows = [
-            [f"`{attack}`", *(worst(cells.get((attack, *rule), []), "scale") for rule in by_rule)]
-            for attack in ATTACKS
-            if any(run.attack == attack for run in group)
-        ]
-        rows.append(["**worst**", *(f"**{worst(each)}**" for each in by_rule.values())])
-        show(f"{setting}:", ["attack", *(rule for (rule,) in by_rule)], rows)
+def show_attacks(title: str, runs: list[Run]) -> None:
+    """Attacks against rules and settings, on the one seed that all of them have."""
+    runs = sorted((r for r in runs if r.seed == 0 and r.attack != "none"), key=lambda r: r.setting)
+    columns, cells = grouped(runs, "rule", "setting"), grouped(runs, "attack", "rule", "setting")
+    rows = [
+        [f"`{attack}`", *(worst(cells.get((attack, *column), [])) for column in columns)]
+        for attack in ATTACKS
+        if any(run.attack == attack for run in runs)
+    ]
+    if rows:
+        rows.append(["**worst**", *(f"**{worst(each).split()[0]}**" for each in columns.values())])
+    show(title, ["attack", *(f"`{rule}`<br>{setting}" for rule, setting in columns)], rows)
 
 
 def show_backdoors(runs: list[Run]) -> None:
@@ -100,7 +100,10 @@ def main(path: Path) -> None:
     runs = list(read(path))
     untargeted = [run for run in runs if run.attack != "backdoor"]
     show_seeds(untargeted)
-    show_attacks(untargeted)
+    main_rules = [run for run in untargeted if run.rule in MAIN_RULES]
+    other_rules = [run for run in untargeted if run.rule not in (*MAIN_RULES, *BOUNDS)]
+    show_attacks("Each attack at its most harmful scale, which is in brackets:", main_rules)
+    show_attacks("The other rules, against one scale of some of the attacks:", other_rules)
     show_backdoors([run for run in runs if run.attack == "backdoor"])
 
 

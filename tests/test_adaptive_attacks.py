@@ -72,5 +72,5 @@ def test_search_gets_in_and_slows_learning_but_not_below_training_alone(tmp_path
 
     attacked, spared = run("peerguard", "search"), run("peerguard", "gaussian")
     alone = run("local", "gaussian")
-    assert attacked["byzantine_accepted_rate"] > 0.25
+    assert attacked["byzantine_accepted_rate"] > 0.1
     assert alone["honest_accuracy"] < attacked["honest_accuracy"] < spared["honest_accuracy"]

@@ -1,0 +1,24 @@
+# peerguard on other data and another model, under the two attacks that hurt it most on demo.
+#   peerfl sweep launch/robustness/femnist.yaml --data-dir leaf/data/femnist --out runs/confirm
+#   python scripts/robustness_table.py runs/confirm/results.csv
+dataset: femnist
+model: tiny
+nodes: 20
+rounds: 30
+max_samples: 128
+topology: er:0.45
+omniscient: true
+threads: 1
+eval_every: 30
+checkpoint_every: 0
+keep_models: false
+
+grid:
+  - rule: peerguard
+    byzantine: 0.3
+    offence:
+      - {attack: search, attack_scale: 0.5}
+      - {attack: lure, attack_scale: 2}
+  - rule: [oracle, local]
+    byzantine: 0.3
+    attack: gaussian

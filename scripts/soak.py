@@ -35,10 +35,6 @@ def process_of(folder: NodeFolder) -> psutil.Process:
     return psutil.Process(int(folder.pid.read_text()))
 
 
-def rounds_done(folder: NodeFolder) -> int:
-    return sum(1 for _ in folder.lines())
-
-
 def disturb(out: Path, rounds: int, faults: int) -> tuple[Counter[str], dict[int, list[Usage]]]:
     """Runs the network with the faults spread over its first 90%. Samples the healthy nodes."""
     chance, run = random.Random(0), start(out, rounds, faults)
@@ -53,7 +49,7 @@ def disturb(out: Path, rounds: int, faults: int) -> tuple[Counter[str], dict[int
             for process in [each for each in frozen if frozen[each] < time.monotonic()]:
                 del frozen[process]
                 process.resume()
-            done = rounds_done(folders[0])
+            done = folders[0].rounds_done()
             if due and done >= due[0]:
                 victim = process_of(folders[chance.choice(VICTIMS)])
                 if victim in frozen:

@@ -60,6 +60,9 @@ class NodeFolder:
                 file.seek(offset)
                 yield from (line for line in file if line.endswith(b"\n"))
 
+    def rounds_done(self) -> int:
+        return sum(1 for _ in self.lines())
+
     def records(self) -> Iterator[Record]:
         for number, line in enumerate(self.lines(), 1):
             try:

@@ -28,8 +28,8 @@ class Follower:
     def __init__(self, config: Config, out: Path) -> None:
         self.folders, self.attackers = NodeFolder.all_in(out), config.attackers
         self._offsets = [sum(map(len, folder.lines())) for folder in self.folders]
-        self.done = min(sum(1 for _ in folder.lines()) for folder in self.folders)
-        self._ahead = {folder.rank: sum(1 for _ in folder.lines()) for folder in self.folders}
+        self._ahead = {folder.rank: folder.rounds_done() for folder in self.folders}
+        self.done = min(self._ahead.values())
         self._pending: defaultdict[int, dict[int, Record]] = defaultdict(dict)
         self._missing: set[int] = set()
         self._received = self._full = 0

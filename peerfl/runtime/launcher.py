@@ -115,7 +115,7 @@ def _wait(
     say: Callable[[str], None],
 ) -> None:
     def next_round_for_all() -> int:
-        return 1 + max(sum(1 for _ in folder.lines()) for folder in NodeFolder.all_in(out))
+        return 1 + max(folder.rounds_done() for folder in NodeFolder.all_in(out))
 
     stopping, halted = False, 0.0
     while interrupts in ([], [signal.SIGINT]):

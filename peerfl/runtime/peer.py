@@ -20,7 +20,7 @@ from peerfl.results.store import NodeStore
 from peerfl.results.summary import write_summary
 from peerfl.runtime import joining, machine
 from peerfl.runtime.environment import local_nodes
-from peerfl.runtime.transport import carry_out, connect
+from peerfl.runtime.transport import carry_out, connect, skip_if_behind
 from peerfl.stopwatch import Stopwatch
 from peerfl.topology import Topology
 
@@ -85,9 +85,7 @@ class Peer:
         """The rounds to train in. Those that the network has left behind are passed over."""
         while self.round < self.config.rounds:
             round = self.round
-            neighbours = self._member.topology.neighbours(self.rank, round)
-            if round < self.config.rounds - 1 and self._transport.should_skip(round, neighbours):
-                self._transport.leave(round)
+            if skip_if_behind(self._member, round, self._transport):
                 self._commit(make_record(round, skipped=True))
                 continue
             self._member.before_training()

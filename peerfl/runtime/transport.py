@@ -4,6 +4,7 @@ from typing import Protocol
 
 from peerfl.config import Config
 from peerfl.learning.flat import FlatModel
+from peerfl.member import Member
 from peerfl.protocol import Exchange, Step
 from peerfl.runtime.addresses import Place
 from peerfl.runtime.batched import Batched
@@ -34,6 +35,15 @@ def connect(config: Config, place: Place, flat: FlatModel, topology: Topology) -
     if config.backend == "nccl":
         return Batched("nccl", place.rank, config, terms, flat.vector.device)
     return Mesh(config, place, terms, topology.contacts(place.rank))
+
+
+def skip_if_behind(member: Member, round: int, transport: Transport) -> bool:
+    """Leaves a round that the neighbours have left. The last is never skipped: it is evaluated."""
+    neighbours = member.topology.neighbours(member.rank, round)
+    behind = round < member.config.rounds - 1 and transport.should_skip(round, neighbours)
+    if behind:
+        transport.leave(round)
+    return behind
 
 
 def carry_out(exchange: Exchange, transport: Transport) -> None:

@@ -11,7 +11,7 @@ from peerfl.runtime import machine
 from peerfl.runtime.addresses import Place
 from peerfl.runtime.environment import local_nodes
 from peerfl.runtime.launch import Launch
-from peerfl.runtime.transport import Transport, carry_out, connect
+from peerfl.runtime.transport import Transport, carry_out, connect, skip_if_behind
 from peerfl.topology import Topology
 
 
@@ -37,9 +37,7 @@ def live(node: Node, transport: Transport) -> None:
     for round in range(first, config.rounds):
         if launch and launch.stops_before(round):
             break
-        neighbours = node.member.topology.neighbours(node.rank, round)
-        if round < config.rounds - 1 and transport.should_skip(round, neighbours):
-            transport.leave(round)
+        if skip_if_behind(node.member, round, transport):
             node.skip(round)
             continue
         exchange = node.train(round)

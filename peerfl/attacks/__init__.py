@@ -17,5 +17,6 @@ ATTACKS = {
     "ascent": "peerfl.attacks.targeted:Ascent",
     "lure": "peerfl.attacks.adaptive:Lure",
     "search": "peerfl.attacks.adaptive:Search",
+    "sidestep": "peerfl.attacks.adaptive:Sidestep",
     "sleeper": "peerfl.attacks.adaptive:Sleeper",
 }

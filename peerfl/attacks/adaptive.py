@@ -4,10 +4,11 @@ The lure is the honest mean, which helps a node more than any one neighbour's mo
 is the honest nodes' last step in reverse, which undoes learning but costs little loss at once.
 """
 
+import torch
 from torch import Tensor
 
 from peerfl.attacks.base import Attack, View
-from peerfl.defense.peerguard import Trial
+from peerfl.defense.peerguard import Trial, without_rescaling
 from peerfl.defense.vectors import distance, with_length
 
 MOST_HARM = 4.0  # in the victim's steps; beyond this, clipping leaves little of the lure
@@ -37,6 +38,23 @@ class Sleeper(Lure):
     def aim(self, view: View, victim: int) -> Tensor:
         awake = 3 * view.own.round >= 2 * self.config.rounds
         return super().aim(view, victim) if awake else view.honest.mean
+
+
+class Sidestep(Lure):
+    """Keeps the harm at right angles to the victim's slope, so as not to lose in standing.
+
+    The victim's own step and the gradient on our data are the best guesses at that slope.
+    """
+
+    default_scale = 1.5
+
+    def aim(self, view: View, victim: int) -> Tensor:
+        model, start = view.model_of(victim), _start_of(view, victim)
+        raw = model - start, view.data.gradient(start), -view.honest.step
+        *slopes, harm = (without_rescaling(with_length(each, 1), model) for each in raw)
+        basis = torch.linalg.qr(torch.stack(slopes, dim=1)).Q
+        harm -= basis @ (harm @ basis)
+        return view.honest.mean.add(harm, alpha=self.scale * distance(model, start))
 
 
 class Search(Attack):

@@ -22,10 +22,11 @@ class AgainstKrum(Attack):
         honest = list(view.honest.models.values())
         share = len(self.attackers) / (self.config.nodes - len(self.attackers))
         colluders = max(1, round(share * len(honest)))
+        assumed = view.own.assumed_attackers(len(honest) + colluders - 1)
         direction, step = view.honest.step.sign(), self.scale
         while True:
             model = view.honest.mean - step * direction
-            if step < SMALLEST_STEP or krum(honest + [model] * colluders, colluders) >= len(honest):
+            if step < SMALLEST_STEP or krum(honest + [model] * colluders, assumed) >= len(honest):
                 return model
             step /= 2
 

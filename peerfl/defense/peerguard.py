@@ -13,28 +13,39 @@ from peerfl.defense.vectors import norm
 BLOCK = 4096  # least number of weights whose common scale a neighbour cannot change
 REACH = 3.0  # the longest offset, in lengths of our own last step
 PROBE = 0.25  # how far along an offset the loss is tried
+GLANCE = 0.1  # how far from our start towards a neighbour the slope is taken
 STRIDES = (1.5, 1.0, 0.5)  # the steps to try along the mixed offset, in units of 1 − α
+
+
+def without_rescaling(offset: Tensor, w: Tensor) -> Tensor:
+    """Takes out of `offset`, in place, whatever only rescales the weights `w`.
+
+    Shrinking an overconfident model lowers its loss while it erases what was learnt. Doing this by
+    blocks also stops an attacker from shrinking one layer and growing the next.
+    """
+    theirs, ours = _blocks(offset), _blocks(w)
+    squares = ours.norm(dim=1, keepdim=True).square_().clamp_(min=torch.finfo(w.dtype).tiny)
+    theirs.addcmul_(ours, (theirs * ours).sum(dim=1, keepdim=True) / squares, value=-1)
+    return offset
+
+
+def _blocks(vector: Tensor) -> Tensor:
+    """A view in rows of equal length, which leaves out fewer numbers than it has rows."""
+    rows = max(1, len(vector) // BLOCK)
+    return vector[: len(vector) // rows * rows].view(rows, -1)
 
 
 class Trial:
     """Tries offsets from the parameters `w`, which training has just reached from `start`."""
 
     def __init__(self, w: Tensor, start: Tensor, judge: Judge) -> None:
-        self.w, self.judge, self.step_length = w, judge, norm(w - start)
+        self.w, self.start, self.judge, self.step_length = w, start, judge, norm(w - start)
         self._loss = judge.balanced_loss(w)
         self._progress = max(0.0, judge.balanced_loss(start) - self._loss)
-        self._squares = _blocks(w).norm(dim=1, keepdim=True).square_()
-        self._squares.clamp_(min=torch.finfo(w.dtype).tiny)
 
     def offset(self, model: Tensor) -> Tensor:
-        """The way to `model`, less whatever only rescales our weights, and clipped.
-
-        Shrinking an overconfident model lowers its loss while it erases what was learnt. Doing
-        this by blocks also stops an attacker from shrinking one layer and growing the next.
-        """
-        offset = model - self.w
-        theirs, ours = _blocks(offset), _blocks(self.w)
-        theirs.addcmul_(ours, (theirs * ours).sum(dim=1, keepdim=True) / self._squares, value=-1)
+        """The way to `model`, without rescaling, and clipped."""
+        offset = without_rescaling(model - self.w, self.w)
         length, reach = norm(offset), REACH * self.step_length
         return offset.mul_(reach / length) if length > reach else offset
 
@@ -49,27 +60,31 @@ class Trial:
         gain = (before - after) / (abs(before) + abs(after) or 1.0)
         return gain if math.isfinite(gain) else -1.0
 
+    def glance(self, offset: Tensor) -> float:
+        """The loss a short way from `start` towards the neighbour.
 
-def _blocks(vector: Tensor) -> Tensor:
-    """A view in rows of equal length, which leaves out fewer numbers than it has rows."""
-    rows = max(1, len(vector) // BLOCK)
-    return vector[: len(vector) // rows * rows].view(rows, -1)
+        An average of honest models gains by its lack of noise, and can hide harm under that gain.
+        So short a way sees only the slope, on which an average does no better than its parts.
+        """
+        return self.judge.balanced_loss(self.start.lerp(self.w + offset, GLANCE))
 
 
 class PeerGuard(SketchGuard):
-    """After SketchGuard's tests, mixes offsets in proportion to a running mean of their gains."""
+    """After SketchGuard's tests, weighs offsets by their past gains and by how they ranked."""
 
     needs_judge = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.memory["trust"] = torch.zeros(config.nodes, dtype=torch.float64)
+        self.memory["standing"] = torch.ones(config.nodes, dtype=torch.float64)
 
     def begin(self, context: Context) -> None:
         super().begin(context)
         self._trial = Trial(context.w, context.start, context.judge)
         self._mean = torch.zeros_like(context.w)
-        self._total_trust = self._stride = 0.0
+        self._glances: list[float] = []
+        self._total_weight = self._stride = 0.0
 
     def verify(self, rank: int, model: Tensor, distance: float) -> Verdict:
         verdict = super().verify(rank, model, distance)
@@ -78,14 +93,14 @@ class PeerGuard(SketchGuard):
         trust = self.memory["trust"]
         self._offset = self._trial.offset(model)
         trust[rank] = (trust[rank] + self._trial.gain(self._offset)) / 2
-        helps = bool(trust[rank] > 0)
-        return verdict._replace(passed=helps, reason="does not help on our data")
+        # A model that only just passes gets next to no weight, however much harm it hides.
+        self._weight = float(trust[rank].clamp(min=0) * self.memory["standing"][rank]) ** 2
+        return verdict._replace(passed=self._weight > 0, reason="does not help on our data")
 
     def add(self, rank: int, model: Tensor) -> None:
-        # A model that only just passes gets next to no weight, however much harm it hides.
-        trust = float(self.memory["trust"][rank])
-        self._total_trust += trust
-        self._mean.lerp_(self._offset, trust / self._total_trust)
+        self._total_weight += self._weight
+        self._mean.lerp_(self._offset, self._weight / self._total_weight)
+        self._glances.append(self._trial.glance(self._offset))
         self.added.append(rank)
 
     def own_weight(self) -> float:
@@ -93,6 +108,8 @@ class PeerGuard(SketchGuard):
 
     def mix(self) -> list[int]:
         """Takes the longest stride that gains: trust alone never moves the model."""
+        standing = self.memory["standing"]
+        standing[self.added] = (standing[self.added] + _places(self._glances)) / 2
         for factor in STRIDES if self.added else ():
             stride = min(1.0, factor * (1 - self.config.alpha))
             if self._trial.gain(self._mean, stride) > 0:
@@ -100,3 +117,9 @@ class PeerGuard(SketchGuard):
                 self.context.w.add_(self._mean, alpha=stride)
                 return self.added
         return []
+
+
+def _places(losses: list[float]) -> Tensor:
+    """From nearly 0 for the highest loss to nearly 2 for the lowest. Ties share a place."""
+    column = torch.tensor(losses, dtype=torch.float64).nan_to_num(nan=math.inf)[:, None]
+    return 1 + (column.T - column).sign().mean(dim=1)

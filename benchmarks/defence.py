@@ -42,7 +42,7 @@ def measure(setup: Setup) -> Result:
     baseline = plain_defence(member, neighbours)
     assert baseline()[1] == honest(member.topology.neighbours(0, 0))
     ours = partial(defend, member, neighbours.carry)
-    seconds = median_seconds({"peerfl": ours, "baseline": baseline}, setup.pick(7, 1))
+    seconds = median_seconds({"peerfl": ours, "baseline": baseline}, setup.pick(21, 1))
     speedup = seconds["baseline"] / seconds["peerfl"]
     row = Row(
         f"defence step, d = {len(flat.vector) / 1e6:.1f}M, degree {DEGREE}, half rejected",

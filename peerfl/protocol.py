@@ -38,7 +38,8 @@ class Step:
     incoming: list[int]  # in the order to deliver them
     size: int
     dtype: torch.dtype
-    deliver: Callable[[int, Tensor], None]  # the tensor is lent for the call
+    deliver: Callable[[int, Tensor], None]
+    lends: bool = True  # whether a delivered tensor may be overwritten after the call
     bytes_sent: int = 0
     bytes_received: int = 0
 
@@ -126,9 +127,11 @@ class Exchange:
         self, name: str, outgoing: dict[int, Tensor], size: int, into: dict[int, Tensor]
     ) -> Step:
         def keep(rank: int, message: Tensor) -> None:
-            into[rank] = message.to(self.context.w.device, copy=True)
+            into[rank] = message.to(device, copy=step.lends)
 
-        return Step(name, outgoing, list(outgoing), size, torch.float32, keep)
+        device = self.context.w.device
+        step = Step(name, outgoing, list(outgoing), size, torch.float32, keep)
+        return step
 
     def _screen(self, present: list[int], sketches: dict[int, Tensor]) -> set[int]:
         if sketches:

@@ -2,7 +2,7 @@
 
 In each round the protocol calls `begin`, `screen`, then `verify` and `add` for one pulled model
 after another in rank order, then `mix`. A rule sees parameters only, as flat float32 vectors.
-A pulled model is lent for the call: never change it, and copy it to keep it.
+Never change a neighbour's sketch or model. A model is lent for the call: copy it to keep it.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from peerfl.config import Config, share_of
 from peerfl.defense.sketch import CountSketch
-from peerfl.defense.vectors import norm
+from peerfl.defense.vectors import blend, norm
 
 NEAREST = "nearest, as nobody passed"  # why a model was mixed in although it failed
 
@@ -111,7 +111,7 @@ class Rule:
         """Changes `context.w` in place, and returns the ranks that went into it."""
         if self.added and self._sum is not None:
             own = self.own_weight()
-            self.context.w.mul_(own).add_(self._sum, alpha=(1 - own) / len(self.added))
+            blend(self.context.w, own, self._sum, (1 - own) / len(self.added))
         return self.added
 
     def concern(self, degree: int) -> str | None:

@@ -1,11 +1,12 @@
-"""Lengths and distances of long vectors, with no full-size temporary."""
+"""Lengths, distances and sums of long vectors, with no full-size temporary."""
 
 import math
 
+import numkong
 import torch
 from torch import Tensor
 
-CHUNK = 1 << 16  # three of these fit in a core's cache
+FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def norm(vector: Tensor) -> float:
@@ -13,14 +14,23 @@ def norm(vector: Tensor) -> float:
 
 
 def distance(a: Tensor, b: Tensor) -> float:
-    """‖a − b‖, which is finite only if every coordinate is."""
-    if a.is_cuda or len(a) <= CHUNK:
+    """‖a − b‖, which is finite only if every coordinate is, and its square fits in a float32."""
+    if not a.is_cpu:
         return norm(a - b)
-    scratch, total = a.new_empty(CHUNK), 0.0
-    for x, y in zip(a.split(CHUNK), b.split(CHUNK), strict=True):
-        difference = torch.sub(x, y, out=scratch) if x.numel() == CHUNK else x - y
-        total += difference.dot(difference).item()
-    return math.sqrt(total)
+    # One pass at memory speed, where torch needs a subtraction and then a product.
+    squared = numkong.sqeuclidean(
+        a.contiguous().numpy(force=True), b.contiguous().numpy(force=True)
+    )
+    return math.sqrt(squared) if squared <= FLOAT32_MAX else math.inf
+
+
+def blend(into: Tensor, weight: float, other: Tensor, other_weight: float) -> None:
+    """Makes `into` the weighted sum of itself and `other`, on a CPU in one pass."""
+    if into.is_cpu:
+        ours = into.numpy()
+        numkong.blend(ours, other.numpy(), alpha=weight, beta=other_weight, out=ours)
+    else:
+        into.mul_(weight).add_(other, alpha=other_weight)
 
 
 def distances(own: Tensor, others: dict[int, Tensor]) -> dict[int, float]:

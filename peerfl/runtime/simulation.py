@@ -111,6 +111,7 @@ def carry_out(exchanges: list[Exchange]) -> None:
     # Unlike zip, zip_longest runs every script to its end, which is where each node mixes.
     for steps in zip_longest(*(exchange.steps() for exchange in exchanges)):
         for rank, step in enumerate(steps):
+            step.lends = False
             for sender in step.incoming:
                 message = steps[sender].outgoing[rank]
                 steps[sender].bytes_sent += message.nbytes

@@ -7,7 +7,7 @@ from rig import length, quick
 
 from peerfl import CountSketch
 from peerfl.defense import sketch as module
-from peerfl.defense.vectors import CHUNK, distance, norm
+from peerfl.defense.vectors import distance, norm
 
 BLOCK = 64 * 4096
 ONE_STAGE, TWO_STAGES, TWO_PASSES = 5000, 2 * BLOCK + 77, 14 * BLOCK + 5
@@ -120,11 +120,11 @@ def test_wrong_sizes_are_refused():
         CountSketch(10)(torch.ones(2, 5))
 
 
-@pytest.mark.parametrize("dim", [1, CHUNK, CHUNK + 1, 3 * CHUNK])
-def test_distance_in_chunks(dim):
+@pytest.mark.parametrize("dim", [1, 64, 65, 1_000_003])
+def test_distance_matches_numpy(dim):
     a, b = gaussian(dim, 1), gaussian(dim, 2)
     assert distance(a, b) == pytest.approx(length(a - b), rel=1e-5)
     assert norm(a) == pytest.approx(length(a), rel=1e-5)
-    for bad in (torch.nan, torch.inf):
+    for bad in (torch.nan, torch.inf, 1e30):
         b[-1] = bad
         assert not np.isfinite(distance(a, b))

@@ -25,13 +25,28 @@ grid:
     attack: gaussian
     seed: [0, 1, 2]
 
+  - rule: [peerguard, sketchguard, oracle]
+    byzantine: 0.3
+    partition: iid
+    attack: backdoor
+    attack_scale: [3.3, 1]
+
   # An honest neighbour lies about 0.15 of the radius away, or 0.005 in each coordinate.
   - defence:
-      - {rule: peerguard, byzantine: [0.3, 0.5], partition: [iid, "dirichlet:0.5"]}
-      - {byzantine: 0.3, partition: ["dirichlet:0.5", iid], rule: [sketchguard, ubar]}
+      - rule: peerguard
+        seed: [0, 1, 2]
+        byzantine: [0.3, 0.5]
+        partition: [iid, "dirichlet:0.5"]
+      - rule: [sketchguard, ubar]
+        byzantine: [0.3, 0.5]
+        partition: [iid, "dirichlet:0.5"]
+      - rule: [median, trimmed-mean, clipped-gossip, krum, sketch-krum, sketch-ubar, fedavg, balance]
+        byzantine: 0.3
+        partition: "dirichlet:0.5"
     offence:
       - {attack: lure, attack_scale: [1, 2]}
       - {attack: search, attack_scale: [0.5, 1]}
+      - {attack: sidestep, attack_scale: [0.6, 1, 1.5]}
       - {attack: sleeper, attack_scale: 2}
       - {attack: [shrink, reverse, echo], attack_scale: [0.99, 0.15]}
       - {attack: ascent, attack_scale: [0.99, 0.15, 0.03]}
@@ -40,28 +55,3 @@ grid:
       - {attack: directed, attack_scale: [1, 0.005]}
       - {attack: null-space, attack_scale: [10, 0.3]}
       - {attack: [krum, label-flip, gaussian, bait, nan], attack_scale: 1}
-
-  - rule: [peerguard, sketchguard, oracle]
-    byzantine: 0.3
-    partition: iid
-    attack: backdoor
-    attack_scale: [3.3, 1]
-
-  # More seeds for the two attacks that hurt peerguard most.
-  - rule: peerguard
-    partition: [iid, "dirichlet:0.5"]
-    byzantine: [0.3, 0.5]
-    offence: [{attack: search, attack_scale: 0.5}, {attack: lure, attack_scale: 2}]
-    seed: [1, 2]
-
-  # The other rules, in one setting and against five of the attacks.
-  - rule: [median, trimmed-mean, clipped-gossip, krum, sketch-krum, sketch-ubar, fedavg, balance]
-    byzantine: 0.3
-    partition: "dirichlet:0.5"
-    offence:
-      - {attack: lure, attack_scale: 2}
-      - {attack: dissensus, attack_scale: 3}
-      - {attack: ascent, attack_scale: 0.15}
-      - {attack: alie, attack_scale: 1.5}
-      - {attack: shrink, attack_scale: 0.99}
-

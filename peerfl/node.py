@@ -4,11 +4,13 @@ A driver calls `train`, carries out the steps of the `Exchange` that it returns,
 `finish`. The simulator does so for all nodes in step, and the real runtime for one.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from peerfl import plugins
 from peerfl.config import NAMED, Config
+from peerfl.errors import InputError
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
@@ -41,10 +43,17 @@ class Node:
         self.learner = Learner(config, rank, flat, shard)
         self.judge = DataJudge(self.learner)
         self.member = Member(config, rank, flat, topology, self.judge, self.judge)
-        self._diverged = False
+        self._diverged = self._exported = False
+
+    def progress(self) -> int:
+        """The rounds that need not be done again. A finished node may have no checkpoint."""
+        return self.config.rounds if self.store.is_complete() else self.store.latest()[0]
 
     def resume(self, at_most: int | None = None) -> int:
         """Goes back to the last good checkpoint, and returns the round that comes next."""
+        if at_most in (None, self.config.rounds) and self.store.is_complete():
+            self._exported = True
+            return self.config.rounds
         done, state = self.store.recover(at_most)
         if state:
             self.member.restore(state)
@@ -79,4 +88,21 @@ class Node:
         self.store.commit(make_record(round, skipped=True), self.member.state)
 
     def export(self) -> None:
-        self.store.export(self.member.flat.state())
+        if not self._exported:
+            self.store.export(self.member.flat.state())
+
+
+def resume_together(nodes: list[Node], agree: Callable[[int], int] = lambda done: done) -> int:
+    """A stop may have come between two nodes' checkpoints, so all go back to one that all have.
+
+    `agree` takes the round that these nodes can start from, and gives the whole network's.
+    """
+    progress = {node: node.progress() for node in nodes}
+    done = agree(min(progress.values()))
+    if any(progress[node] != done and node.store.latest(done)[0] != done for node in nodes):
+        raise InputError(
+            "the nodes have no checkpoint in common; resume with `peerfl run --backend gloo`"
+        )
+    for node in nodes:
+        node.resume(done)
+    return done

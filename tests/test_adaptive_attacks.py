@@ -9,7 +9,7 @@ from peerfl.attacks.adaptive import BISECTIONS, MOST_HARM
 from peerfl.attacks.base import Knowledge
 from tests.core.rig import Network, length, plug, simulate
 
-ADAPTIVE = ["lure", "search", "sleeper"]
+ADAPTIVE = ["lure", "search", "sidestep", "sleeper"]
 
 
 class Scene:
@@ -26,6 +26,7 @@ class Scene:
         starts = dict.fromkeys(honest, before)
         network.members[liar].adversary.revealed = Knowledge(known, before, starts)
         network.play(round, models)
+        self.start, self.target = start, models[victim]
         self.mean = models[honest].mean(0)
         self.back = (start - self.mean) * length(models[victim] - start) / length(self.mean - start)
         self.shown = network.sent["model", liar, victim]
@@ -43,6 +44,15 @@ def test_the_sleeper_wakes_for_the_last_third(round, harm):
     scene = Scene("sleeper", round, rounds=9)
     assert_allclose(scene.shown, scene.mean + harm * scene.back, atol=1e-5)
     assert scene.trusted == (harm == 0)
+
+
+def test_sidestep_is_the_part_of_the_lures_harm_that_no_slope_shows():
+    scene = Scene("sidestep", attack_scale=1)
+    step, gradient = scene.target - scene.start, scene.start - 1
+    seen = np.stack([scene.target, step, gradient], axis=1)
+    unseen = scene.back - seen @ np.linalg.lstsq(seen, scene.back, rcond=None)[0]
+    assert length(unseen) > 0.5 * length(scene.back)
+    assert_allclose(scene.shown, scene.mean + unseen, atol=1e-5)
 
 
 def test_search_finds_the_edge_of_what_the_victim_accepts():

@@ -48,35 +48,65 @@ def play(offsets, judge, rule=None, step=1.0, **options):
     return (w - before).tolist(), mixed
 
 
-def reference(w, start, models, trust):
+def reference(w, start, models, trust, standing):
     """The paragraph in docs/defences.md, for a model of one block and the loss of `Bowl`."""
 
+    def loss(vector):
+        return ((vector - 1) ** 2).sum(axis=-1)
+
     def gain(offset, stride=0.25):
-        now, at_start, after = (((v - 1) ** 2).sum() for v in (w, start, w + stride * offset))
-        before = max(now, (1 - stride) * now + stride * at_start)
-        return (before - after) / (before + after)
+        before = max(loss(w), (1 - stride) * loss(w) + stride * loss(start))
+        return (before - loss(w + stride * offset)) / (before + loss(w + stride * offset))
 
     offsets = models - w
     offsets -= np.outer(offsets @ w, w) / (w @ w)
     offsets *= np.minimum(1, 3 * length(w - start) / length(offsets))[:, None]
-    trust = (trust + [gain(offset) for offset in offsets]) / 2
-    mean = np.average(offsets, axis=0, weights=trust.clip(0)) if trust.max() > 0 else 0 * w
-    return w + next((s for s in (0.75, 0.5, 0.25) if gain(mean, s) > 0), 0) * mean, trust
+    trust = (trust + gain(offsets)) / 2
+    trusted, standing = trust > 0, standing.copy()
+    if not trusted.any():
+        return w, trust, standing
+    mean = np.average(offsets, axis=0, weights=(trusted * trust * standing) ** 2)
+    places = (-loss(0.9 * start + 0.1 * (w + offsets[trusted]))).argsort().argsort()
+    standing[trusted] = (standing[trusted] + (2 * places + 1) / len(places)) / 2
+    return w + next((s for s in (0.75, 0.5, 0.25) if gain(mean, s) > 0), 0) * mean, trust, standing
 
 
 @pytest.mark.parametrize(("noise", "descent"), [(0.02, 0), (0.02, 0.002), (0.1, 0.01)])
 def test_three_rounds_match_numpy(noise, descent):
-    network, trust, mixed = Network(cluster(8), rule="peerguard"), np.zeros(7), 0
+    network, mixed = Network(cluster(8), rule="peerguard"), 0
+    trust, standing, memory = np.zeros(7), np.ones(7), network.members[0].rule.memory
     for round in range(3):
         start = network.models.astype(float)
         trained = start + descent * (1 - start)
         trained += noise * np.random.default_rng(round).normal(size=start.shape)
-        expected, trust = reference(trained[0], start[0], trained[1:], trust)
+        expected, trust, standing = reference(trained[0], start[0], trained[1:], trust, standing)
         network.play(round, trained)
-        assert_allclose(network.members[0].rule.memory["trust"][1:], trust, atol=1e-6)
+        assert_allclose(memory["trust"][1:], trust, atol=1e-6)
+        assert_allclose(memory["standing"][1:], standing)
         assert_allclose(network.models[0], expected, atol=1e-4)
         mixed += len(network.mixed(0))
     assert 0 < mixed < 21
+
+
+def test_a_gain_that_comes_from_lack_of_noise_loses_to_one_that_comes_from_progress():
+    rule, judge = PeerGuard(Config()), Score(lambda p: 100 - 2 * p[1] + 3 * p[2] ** 2)
+    noisy, quiet = (0, 2.0, 2.0), (0, 0.5, 0)  # both gain 0.25 at the probe
+    for share in (1 / 2, 1.25**2 / (1.25**2 + 0.75**2)):
+        moved = np.array(play([noisy, quiet], judge, rule)[0])
+        mean = np.average([noisy, quiet], axis=0, weights=[share, 1 - share])
+        assert_allclose(moved / length(moved), mean / length(mean), atol=1e-4)
+
+
+def test_equal_neighbours_keep_an_equal_standing():
+    rule = PeerGuard(Config())
+    play([(0, 1.0, 0)] * 3, towards(5), rule)
+    assert rule.memory["standing"].unique().tolist() == [1]
+
+
+def test_a_checkpoint_without_standings_starts_them_level():
+    member = Network(cluster(3), rule="peerguard").members[0]
+    member.restore({key: value for key, value in member.state().items() if key != "rule/standing"})
+    assert member.rule.memory["standing"].tolist() == [1, 1, 1]
 
 
 def test_a_far_model_is_not_downloaded():

@@ -12,11 +12,13 @@ from click.testing import CliRunner
 import peerfl
 from peerfl.cli import main
 from peerfl.config import Config
+from peerfl.errors import PeerflError
+from peerfl.results.failures import record_failure
 from peerfl.results.folder import NodeFolder, make_record, prepare
+from peerfl.results.outcome import Outcome
 from peerfl.results.report import write_comparison, write_report
 from peerfl.results.report.groups import group
 from peerfl.results.report.history import MAX_POINTS, History
-from peerfl.results.report.outcome import Outcome
 
 MARKUP = "<script>alert(1)$^$"
 
@@ -121,7 +123,7 @@ def test_a_damaged_regression_run_is_reported_as_it_is(tmp_path):
         2: [],
     }
     out = make_run(tmp_path / MARKUP, records, finished=[0, 1], nodes=5, rounds=2)
-    NodeFolder(out, 2).error.write_text(MARKUP)
+    record_failure(NodeFolder(out, 2), PeerflError(MARKUP))
     page = Page(write_report(out))
     assert "script" not in page.tags
     assert f"Node 2: {MARKUP}" in page.text
@@ -131,6 +133,12 @@ def test_a_damaged_regression_run_is_reported_as_it_is(tmp_path):
     assert "Loss by round" in page.charts
     assert "Accuracy by round" not in page.charts
     assert ["2", "honest", "lost", "0", "0", "–", "–", "–"] in page.rows
+
+
+def test_a_damaged_cause_of_failure_does_not_cost_the_report(tmp_path):
+    out = make_run(tmp_path, {0: [], 1: []}, nodes=2)
+    NodeFolder(out, 1).error.write_text('{"mess')
+    assert "Node 1: it failed, and error.json is too damaged" in Page(write_report(out)).text
 
 
 def test_a_run_with_no_records_has_no_figures(tmp_path):

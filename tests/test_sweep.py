@@ -15,7 +15,7 @@ import peerfl
 from peerfl.cli import main
 from peerfl.config import Config
 from peerfl.errors import InputError
-from peerfl.results.report.outcome import Outcome
+from peerfl.results.outcome import Outcome
 from peerfl.sweep import read_grid, run_sweep
 from peerfl.sweep.grid import MAX_CELLS
 from peerfl.sweep.table import write_table

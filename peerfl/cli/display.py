@@ -54,10 +54,12 @@ def progress(config: Config, out: Path) -> Iterator[Callable[[str], None]]:
 
     def show(news: RoundNews) -> None:
         nonlocal begun
-        pace = (time.monotonic() - begun) / max(1, news.done - first)
-        if news.done == first:
-            begun = time.monotonic()  # the first round carries the start-up
-        line = _describe(news, config.rounds, pace * (config.rounds - news.done))
+        line = _describe(news, config.rounds)
+        if news.done <= first:
+            begun = time.monotonic()  # the first round carries the start-up, so it sets no pace
+        else:
+            left = (time.monotonic() - begun) / (news.done - first) * (config.rounds - news.done)
+            line.append(f"  {timedelta(seconds=round(left))} left")
         if console.is_terminal:
             live.update(Group(ProgressBar(config.rounds, news.done, 60), "", line), refresh=True)
         else:
@@ -91,7 +93,7 @@ def progress(config: Config, out: Path) -> Iterator[Callable[[str], None]]:
         live.stop()
 
 
-def _describe(news: RoundNews, rounds: int, seconds_left: float) -> Text:
+def _describe(news: RoundNews, rounds: int) -> Text:
     parts = [Text(f"round {news.done}/{rounds}", "bold")]
     if news.accuracy is not None:
         parts.append(Text(f"honest accuracy {news.accuracy:.1%}", "green"))
@@ -100,7 +102,6 @@ def _describe(news: RoundNews, rounds: int, seconds_left: float) -> Text:
     parts.append(Text(f"accepted {news.accepted}, rejected {news.rejected}"))
     if news.saved is not None:
         parts.append(Text(f"bytes saved {round(100 * news.saved)}%"))
-    parts.append(Text(f"{timedelta(seconds=round(seconds_left))} left"))
     if news.missing:
         parts.append(Text(f"lost nodes: {ranks(news.missing)}", "red"))
     return Text("  ").join(parts)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from peerfl.results.report.outcome import Outcome
+    from peerfl.results.outcome import Outcome
 
 
 @click.command()
@@ -31,8 +31,8 @@ def report(folders: tuple[Path, ...], out: Path | None) -> None:
 
 def _rewrite(folder: Path) -> list["Outcome"]:
     from peerfl import settings
+    from peerfl.results.outcome import Outcome, phase_seconds
     from peerfl.results.report import write_comparison, write_report
-    from peerfl.results.report.outcome import Outcome, phase_seconds
     from peerfl.results.summary import write_summary
     from peerfl.sweep.folder import SweepFolder
 

@@ -9,7 +9,7 @@ import click
 from peerfl.cli.options import config_options
 
 if TYPE_CHECKING:
-    from peerfl.results.report.outcome import Outcome
+    from peerfl.results.outcome import Outcome
     from peerfl.sweep import Cell, Grid
 
 

@@ -1,6 +1,7 @@
 """Lengths, distances and sums of long vectors, with no full-size temporary."""
 
 import math
+from typing import cast
 
 import numkong
 import torch
@@ -18,9 +19,8 @@ def distance(a: Tensor, b: Tensor) -> float:
     if not a.is_cpu:
         return norm(a - b)
     # One pass at memory speed, where torch needs a subtraction and then a product.
-    squared = numkong.sqeuclidean(
-        a.contiguous().numpy(force=True), b.contiguous().numpy(force=True)
-    )
+    x, y = a.contiguous().numpy(force=True), b.contiguous().numpy(force=True)
+    squared = cast(float, numkong.sqeuclidean(x, y))
     return math.sqrt(squared) if squared <= FLOAT32_MAX else math.inf
 
 

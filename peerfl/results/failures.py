@@ -31,6 +31,13 @@ def failures(out: Path) -> dict[Failure, list[int]]:
     ranks = defaultdict(list)
     for folder in NodeFolder.all_in(out):
         if folder.error.exists():
-            content = json.loads(folder.error.read_text())
-            ranks[Failure(content["message"], content["exit_status"])].append(folder.rank)
+            ranks[_read(folder.error)].append(folder.rank)
     return dict(ranks)
+
+
+def _read(path: Path) -> Failure:
+    try:
+        content = json.loads(path.read_bytes())
+        return Failure(content["message"], content["exit_status"])
+    except (ValueError, KeyError, TypeError):
+        return Failure(f"it failed, and {path.name} is too damaged to say why", 1)

@@ -2,9 +2,13 @@
 
 import importlib.util
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from peerfl.errors import InputError
 from peerfl.results.folder import Record
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 SCALARS = ("accuracy", "loss", "attack_success_rate", "bytes_sent", "bytes_received")
 
@@ -17,11 +21,14 @@ def require_tensorboard() -> None:
 class TensorBoard:
     def __init__(self, folder: Path) -> None:
         require_tensorboard()
-        from torch.utils.tensorboard import SummaryWriter
-
-        self._writer = SummaryWriter(str(folder / "tensorboard"))
+        self._path = folder / "tensorboard"
+        self._writer: SummaryWriter | None = None
 
     def add(self, record: Record) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # A resumed run may do rounds again, and the purge hides their earlier points.
+        self._writer = self._writer or SummaryWriter(str(self._path), purge_step=record["round"])
         values = {name: record[name] for name in SCALARS} | {"mixed": len(record["mixed"])}
         values |= {f"seconds/{phase}": value for phase, value in record["seconds"].items()}
         for name, value in values.items():
@@ -30,4 +37,5 @@ class TensorBoard:
         self._writer.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        if self._writer:
+            self._writer.close()

@@ -40,7 +40,7 @@ def get_ready(config: Config) -> Path:
     preflight(config.replace(device="cpu"))  # a context here would hold GPU memory all the run
     if config.resume and config.out:
         for folder in NodeFolder.all_in(config.out):
-            NodeStore(config.replace(tensorboard=False), folder).latest()
+            NodeStore(config, folder).latest()
     return prepare(config, range(config.nodes))
 
 

@@ -17,7 +17,7 @@ from peerfl.config import Config
 from peerfl.errors import InputError
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.sources import make_model, make_shards
-from peerfl.node import Node, blaming_user_code
+from peerfl.node import Node, blaming_user_code, resume_together
 from peerfl.protocol import Exchange
 from peerfl.results.folder import NodeFolder, Record, check_free, prepare
 from peerfl.results.store import NodeStore
@@ -66,7 +66,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
             flat = FlatModel(make_model(config, rank).to(device), own_storage=True)
             store = NodeStore(config, NodeFolder(out, rank))
             nodes.append(Node(config, rank, flat, shard, topology, store))
-        first = _resume(nodes) if config.resume else 0
+        first = resume_together(nodes) if config.resume else 0
         if on_start:
             on_start(out)
         with blaming_user_code(config):
@@ -75,16 +75,6 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         for node in nodes:
             node.export()
     return Result(out, write_summary(out))
-
-
-def _resume(nodes: list[Node]) -> int:
-    """A stop may have come between two nodes' checkpoints, so all go back to one that all have."""
-    done = min(node.store.latest()[0] for node in nodes)
-    if any(node.store.latest(done)[0] != done for node in nodes):
-        raise InputError("the nodes have no checkpoint in common; resume with `peerfl run`")
-    for node in nodes:
-        node.resume(done)
-    return done
 
 
 def _play(config: Config, nodes: list[Node], round: int) -> None:

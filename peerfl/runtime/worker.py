@@ -1,10 +1,9 @@
 """The training process of one real node."""
 
 from peerfl.config import Config
-from peerfl.errors import InputError
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.sources import make_model, make_shards
-from peerfl.node import Node, blaming_user_code
+from peerfl.node import Node, blaming_user_code, resume_together
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
 from peerfl.runtime import machine
@@ -29,11 +28,8 @@ def work(config: Config, place: Place, folder: NodeFolder) -> None:
 
 def live(node: Node, transport: Transport) -> None:
     config, launch = node.config, Launch.current()
-    first = transport.starting_round(node.store.latest()[0] if config.resume else 0)
-    if config.resume:
-        if node.store.latest(first)[0] != first:
-            raise InputError("the nodes have no checkpoint in common; resume with --backend gloo")
-        node.resume(first)
+    agree = transport.starting_round
+    first = resume_together([node], agree) if config.resume else agree(0)
     for round in range(first, config.rounds):
         if launch and launch.stops_before(round):
             break

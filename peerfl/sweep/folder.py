@@ -13,7 +13,7 @@ from peerfl import settings
 from peerfl.errors import InputError
 from peerfl.files import write_atomically
 from peerfl.results.folder import FORMAT, make_directory
-from peerfl.results.report.outcome import Outcome, phase_seconds
+from peerfl.results.outcome import Outcome, phase_seconds
 from peerfl.results.summary import write_summary
 from peerfl.sweep.grid import Cell
 from peerfl.sweep.table import write_table

@@ -8,8 +8,8 @@ from typing import Any
 from peerfl.data import DATASETS
 from peerfl.data.sources import load_corpus
 from peerfl.results.folder import NodeFolder, make_directory
+from peerfl.results.outcome import Outcome
 from peerfl.results.report import write_comparison
-from peerfl.results.report.outcome import Outcome
 from peerfl.runtime.environment import cores
 from peerfl.sweep.folder import SweepFolder
 from peerfl.sweep.grid import Cell, Grid

@@ -7,7 +7,7 @@ from typing import Any
 
 from peerfl import settings
 from peerfl.files import write_atomically
-from peerfl.results.report.outcome import Outcome
+from peerfl.results.outcome import Outcome
 
 MEASURES = (
     *("honest_accuracy", "worst_honest_accuracy", "honest_loss", "attack_success_rate"),

@@ -94,6 +94,30 @@ def test_resuming_trains_only_what_is_left(tmp_path, undisturbed):
     assert len(list(tmp_path.glob("node-0/checkpoint-*"))) == 2
 
 
+def test_a_finished_run_is_left_alone_even_without_checkpoints(tmp_path):
+    simulate(tmp_path, checkpoint_every=0)
+    before = files_in(tmp_path)  # with timings, which a second go would not repeat
+    resume(tmp_path, checkpoint_every=0)
+    assert files_in(tmp_path) == before
+
+
+def test_a_run_without_checkpoints_that_stopped_among_its_exports_ends(tmp_path, undisturbed):
+    stop(tmp_path, "export", 1, 0, rounds=4, checkpoint_every=0)
+    assert resume(tmp_path, rounds=4, checkpoint_every=0) == undisturbed
+
+
+def test_nodes_with_no_checkpoint_in_common_are_refused_and_left_alone(tmp_path):
+    stop(tmp_path, "commit", 0, 4, rounds=5)
+    for path in tmp_path.glob("node-2/checkpoint-4*"):
+        path.unlink()
+    for path in tmp_path.glob("node-1/checkpoint-3*"):
+        path.unlink()
+    before = files_in(tmp_path)
+    with pytest.raises(InputError, match="no checkpoint in common"):
+        resume(tmp_path, rounds=5)
+    assert files_in(tmp_path) == before
+
+
 def flip_a_bit(content):
     return content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
 
@@ -129,7 +153,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(tmp_path, pattern, mes
 
 
 def test_a_checkpoint_of_another_model_is_refused(tmp_path):
-    simulate(tmp_path, rounds=1)
+    stop(tmp_path, "export", 0, 0, rounds=1)
     settings.save(settings.load(tmp_path).replace(model=plug("tied")), tmp_path)
     with pytest.raises(InputError, match="checkpoint was made with another model"):
         resume(tmp_path, rounds=1, model=plug("tied"))
@@ -254,3 +278,12 @@ def test_tensorboard_has_what_the_records_have(tmp_path):
     losses = {point.step: point.value for point in board.Scalars("loss")}
     assert losses == pytest.approx({1: records[1]["loss"], 2: records[2]["loss"]})
     assert "attack_success_rate" not in board.Tags()["scalars"]
+
+
+def test_tensorboard_shows_a_round_once_though_a_resume_repeats_it(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    options = {"nodes": 2, "rounds": 5, "checkpoint_every": 2, "tensorboard": True}
+    stop(tmp_path, "commit", 0, 3, **options)
+    resume(tmp_path, **options)
+    board = events.EventAccumulator(str(tmp_path / "node-1" / "tensorboard")).Reload()
+    assert [point.step for point in board.Scalars("loss")] == [0, 1, 2, 3, 4]

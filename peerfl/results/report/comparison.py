@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.ticker import PercentFormatter
 
 from peerfl import settings
+from peerfl.results.outcome import Outcome
 from peerfl.results.report.figures import PALETTE, embed, legend_above, new_axes, style
 from peerfl.results.report.groups import PEACE, PLACED, Group, group, group_by, spread, varied
-from peerfl.results.report.outcome import Outcome
 from peerfl.results.report.page import write_page
 
 MAX_CHARTS = 48

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from peerfl import settings
 from peerfl.config import Config
-from peerfl.results.report.outcome import Outcome
+from peerfl.results.outcome import Outcome
 from peerfl.results.report.page import short
 
 Item = TypeVar("Item")

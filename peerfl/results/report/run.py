@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from peerfl import settings
-from peerfl.results.folder import NodeFolder
+from peerfl.results.failures import failures
 from peerfl.results.report import run_charts
 from peerfl.results.report.figures import embed, style
 from peerfl.results.report.history import History
@@ -29,7 +29,7 @@ def write_report(out: Path) -> Path:
         history=history,
         charts=charts,
         reasons=_reasons(history),
-        errors=_errors(out),
+        failures=failures(out),
     )
 
 
@@ -57,8 +57,3 @@ def _reasons(history: History) -> list[tuple[Any, ...]]:
     counts = history.reasons
     kinds = sorted({(verdict, reason) for verdict, reason, _ in counts})
     return [(*kind, counts[*kind, False], counts[*kind, True]) for kind in kinds]
-
-
-def _errors(out: Path) -> dict[int, str]:
-    failed = (folder for folder in NodeFolder.all_in(out) if folder.error.is_file())
-    return {folder.rank: folder.error.read_text(errors="replace")[-500:] for folder in failed}

@@ -74,8 +74,9 @@ def test_gaussian_is_drawn_once_per_attacker_and_round():
     assert (scene.shown() != noise).any()
 
 
-def test_the_krum_attack_is_picked_by_krum():
-    scene = Scene("krum", rule="krum", assumed_byzantine=0.3)  # f = 2 of 7
+@pytest.mark.parametrize("assumed", [0, 0.25, 0.3])  # f = 0, 1 and 2 of 7
+def test_the_krum_attack_is_picked_by_krum(assumed):
+    scene = Scene("krum", rule="krum", assumed_byzantine=assumed)
     steps = (scene.honest.mean(0) - scene.shown()) * np.sign(scene.step)
     halvings = -np.log2(steps)
     assert_allclose(halvings, round(halvings[0]), atol=1e-2)

@@ -34,6 +34,7 @@ def defend(
     own: State,
     sketches: Mapping[int, np.ndarray],
     models: Mapping[int, State],
+    resketch: bool = True,
 ) -> tuple[State, list[int]]:
     """Round 0 on state dicts. Returns the mixed model, and the ranks that went into it."""
     factor, own_sketch = config.radius_factor(0), sketch.of_state(own)
@@ -42,7 +43,7 @@ def defend(
     for rank, claimed in sketches.items():
         if np.linalg.norm(own_sketch - claimed) > sketch_radius:
             continue
-        error = np.linalg.norm(sketch.of_state(models[rank]) - claimed)
+        error = np.linalg.norm(sketch.of_state(models[rank]) - claimed) if resketch else 0
         distance = _norm(own[name] - models[rank][name] for name in own)
         if error <= RESKETCH_TOLERANCE * np.linalg.norm(claimed) and distance <= radius:
             kept.append(rank)

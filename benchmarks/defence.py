@@ -10,13 +10,13 @@ from benchmarks import baselines
 from benchmarks.baselines import State, TableSketch
 from benchmarks.neighbours import Neighbours, defend, honest, make_member, paper_model
 from benchmarks.results import Result, Row, Setup
-from benchmarks.timing import median_seconds
+from benchmarks.timing import Action, median_seconds
 from peerfl.member import Member
 
 DEGREE = 16
 
 
-def plain_defence(member: Member, neighbours: Neighbours) -> Callable[[], tuple[State, list[int]]]:
+def plain_defence(member: Member, neighbours: Neighbours) -> Callable[..., tuple[State, list[int]]]:
     """The baseline on the same inputs, which are put into its form beforehand."""
     shapes = {name: tensor.shape for name, tensor in member.flat.trainable.items()}
 
@@ -42,12 +42,14 @@ def measure(setup: Setup) -> Result:
     baseline = plain_defence(member, neighbours)
     assert baseline()[1] == honest(member.topology.neighbours(0, 0))
     ours = partial(defend, member, neighbours.carry)
-    seconds = median_seconds({"peerfl": ours, "baseline": baseline}, setup.pick(21, 1))
-    speedup = seconds["baseline"] / seconds["peerfl"]
+    rivals: dict[str, Action] = {"peerfl": ours, "baseline": baseline}
+    rivals["no re-sketch"] = partial(baseline, resketch=False)
+    seconds = median_seconds(rivals, setup.pick(21, 1))
+    speedup, lean = (seconds[name] / seconds["peerfl"] for name in ("baseline", "no re-sketch"))
     row = Row(
         f"defence step, d = {len(flat.vector) / 1e6:.1f}M, degree {DEGREE}, half rejected",
         "≥ 6× the baseline",
-        f"{speedup:.1f}× ({seconds['peerfl'] * 1e3:.0f} ms)",
+        f"{speedup:.1f}× ({seconds['peerfl'] * 1e3:.0f} ms); {lean:.1f}× without its re-sketch",
         speedup >= 6,
     )
     return Result([row], {"seconds": seconds})

@@ -7,9 +7,9 @@ FACTOR = 10
 
 
 def measure(setup: Setup) -> Result:
-    nodes, rounds, degree = setup.pick((10, 2, 4), (2, 1, 1))
+    nodes, rounds, degree = setup.pick((10, 5, 4), (2, 1, 1))
     # The degree and a node's samples stay fixed, so that each change is ten times the job.
-    options = {"nodes": nodes, "rounds": rounds, "topology": f"regular:{degree}"}
+    options = {"nodes": nodes, "rounds": rounds, "topology": f"regular:{degree}", "threads": 1}
     options |= {"model": "benchmarks.perceptrons:narrow", "max_samples": 64, "device": setup.device}
     changes: dict[str, Options] = {
         "nodes": {"nodes": FACTOR * nodes},
@@ -23,7 +23,7 @@ def measure(setup: Setup) -> Result:
         time, in_rounds, memory = (costs[key] / base[key] for key in base)
         row = Row(
             f"{FACTOR}× the {name}",
-            f"≤ {FACTOR}× the time and memory",
+            f"≤ {FACTOR}× the command's time and memory",
             f"time {time:.1f}× ({in_rounds:.1f}× within rounds), memory {memory:.1f}×",
             max(time, memory) <= FACTOR,
         )

@@ -111,4 +111,4 @@ class Member:
         self.flat.module.load_state_dict(section("model"), strict=False)
         self.flat.read()
         for owner, part in self._rememberers().items():
-            part.memory |= section(owner)
+            part.memory = section(owner)

@@ -47,18 +47,17 @@ class Node:
 
     def progress(self) -> int:
         """The rounds that need not be done again. A finished node may have no checkpoint."""
-        return self.config.rounds if self.store.is_complete() else self.store.latest()[0]
+        saved, rounds = self.store.latest()[0], self.config.rounds
+        self._exported = saved < rounds and self.store.folder.model.exists()
+        return rounds if self._exported else saved
 
-    def resume(self, at_most: int | None = None) -> int:
-        """Goes back to the last good checkpoint, and returns the round that comes next."""
-        if at_most in (None, self.config.rounds) and self.store.is_complete():
-            self._exported = True
-            return self.config.rounds
-        done, state = self.store.recover(at_most)
-        if state:
-            self.member.restore(state)
-        self.judge.begin(done)
-        return done
+    def resume(self, done: int) -> None:
+        """Goes back to the state after `done` rounds, which `progress` must have allowed."""
+        self._exported &= done == self.config.rounds
+        if not self._exported:
+            if state := self.store.recover(done)[1]:
+                self.member.restore(state)
+            self.judge.begin(done)
 
     def train(self, round: int) -> Exchange:
         member, watch = self.member, Stopwatch()

@@ -38,8 +38,7 @@ class Step:
     incoming: list[int]  # in the order to deliver them
     size: int
     dtype: torch.dtype
-    deliver: Callable[[int, Tensor], None]
-    lends: bool = True  # whether a delivered tensor may be overwritten after the call
+    deliver: Callable[[int, Tensor], None]  # the tensor is lent for the call
     bytes_sent: int = 0
     bytes_received: int = 0
 
@@ -60,6 +59,7 @@ class Exchange:
         self.flat, self.rule, self.adversary, self.watch = flat, rule, adversary, watch
         self.verdicts = dict.fromkeys(neighbours, ABSENT)
         self.mixed: list[int] = []
+        self.copies_messages = True  # needless if the driver never overwrites what it delivered
         self.bytes_sent = self.bytes_received = 0
         factor = self.config.radius_factor(context.round)
         self._buffers = BufferMixer(flat.buffers, flat.buffer_sizes, factor)
@@ -127,11 +127,10 @@ class Exchange:
         self, name: str, outgoing: dict[int, Tensor], size: int, into: dict[int, Tensor]
     ) -> Step:
         def keep(rank: int, message: Tensor) -> None:
-            into[rank] = message.to(device, copy=step.lends)
+            into[rank] = message.to(device, copy=self.copies_messages)
 
         device = self.context.w.device
-        step = Step(name, outgoing, list(outgoing), size, torch.float32, keep)
-        return step
+        return Step(name, outgoing, list(outgoing), size, torch.float32, keep)
 
     def _screen(self, present: list[int], sketches: dict[int, Tensor]) -> set[int]:
         if sketches:

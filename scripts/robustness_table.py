@@ -103,7 +103,7 @@ def main(path: Path) -> None:
     main_rules = [run for run in untargeted if run.rule in MAIN_RULES]
     other_rules = [run for run in untargeted if run.rule not in (*MAIN_RULES, *BOUNDS)]
     show_attacks("Each attack at its most harmful scale, which is in brackets:", main_rules)
-    show_attacks("The other rules, against one scale of some of the attacks:", other_rules)
+    show_attacks("The other rules, in one setting:", other_rules)
     show_backdoors([run for run in runs if run.attack == "backdoor"])
 
 

@@ -104,8 +104,10 @@ def test_equal_neighbours_keep_an_equal_standing():
 
 
 def test_a_checkpoint_without_standings_starts_them_level():
-    member = Network(cluster(3), rule="peerguard").members[0]
+    network = Network(cluster(3), rule="peerguard").play()
+    member = network.members[0]
     member.restore({key: value for key, value in member.state().items() if key != "rule/standing"})
+    network.play(1)
     assert member.rule.memory["standing"].tolist() == [1, 1, 1]
 
 

@@ -40,7 +40,7 @@ class Sleeper(Lure):
         return super().aim(view, victim) if awake else view.honest.mean
 
 
-class Sidestep(Lure):
+class Sidestep(Attack):
     """Keeps the harm at right angles to the victim's slope, so as not to lose in standing.
 
     The victim's own step and the gradient on our data are the best guesses at that slope.
@@ -58,7 +58,7 @@ class Sidestep(Lure):
 
 
 class Search(Attack):
-    """Runs the victim's test on our own data, and bisects for the most harm that passes.
+    """Runs the victim's test of gain on our own data, and bisects for the most harm that passes.
 
     It sends `scale` times that harm: less earns more weight, and more may pass on other data.
     """

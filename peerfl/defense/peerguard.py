@@ -13,7 +13,7 @@ from peerfl.defense.vectors import norm
 BLOCK = 4096  # least number of weights whose common scale a neighbour cannot change
 REACH = 3.0  # the longest offset, in lengths of our own last step
 PROBE = 0.25  # how far along an offset the loss is tried
-GLANCE = 0.1  # how far from our start towards a neighbour the slope is taken
+GLANCE = 0.1  # how far from our start towards a neighbour the loss is tried, for its standing
 STRIDES = (1.5, 1.0, 0.5)  # the steps to try along the mixed offset, in units of 1 − α
 
 
@@ -70,17 +70,18 @@ class Trial:
 
 
 class PeerGuard(SketchGuard):
-    """After SketchGuard's tests, weighs offsets by their past gains and by how they ranked."""
+    """After SketchGuard's tests, weighs offsets by their neighbours' trust and standing."""
 
     needs_judge = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.memory["trust"] = torch.zeros(config.nodes, dtype=torch.float64)
-        self.memory["standing"] = torch.ones(config.nodes, dtype=torch.float64)
 
     def begin(self, context: Context) -> None:
         super().begin(context)
+        # Here rather than at the start, because an older checkpoint replaces the memory without it.
+        self.memory.setdefault("standing", torch.ones_like(self.memory["trust"]))
         self._trial = Trial(context.w, context.start, context.judge)
         self._mean = torch.zeros_like(context.w)
         self._glances: list[float] = []
@@ -90,6 +91,7 @@ class PeerGuard(SketchGuard):
         verdict = super().verify(rank, model, distance)
         if not verdict.passed:
             return verdict
+        # The offset and its weight are kept for `add`, which comes next.
         trust = self.memory["trust"]
         self._offset = self._trial.offset(model)
         trust[rank] = (trust[rank] + self._trial.gain(self._offset)) / 2

@@ -27,8 +27,8 @@ def distance(a: Tensor, b: Tensor) -> float:
 def blend(into: Tensor, weight: float, other: Tensor, other_weight: float) -> None:
     """Makes `into` the weighted sum of itself and `other`, on a CPU in one pass."""
     if into.is_cpu:
-        ours = into.numpy()
-        numkong.blend(ours, other.numpy(), alpha=weight, beta=other_weight, out=ours)
+        ours, theirs = into.numpy(), other.to(into).contiguous().numpy(force=True)
+        numkong.blend(ours, theirs, alpha=weight, beta=other_weight, out=ours)
     else:
         into.mul_(weight).add_(other, alpha=other_weight)
 

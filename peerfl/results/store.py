@@ -47,9 +47,6 @@ class NodeStore:
         write_atomically(self.folder.model, content, self.durable)
         self.close()
 
-    def is_complete(self) -> bool:
-        return self.folder.finished and self.folder.rounds_done() == self.config.rounds
-
     def close(self) -> None:
         if self._board:
             self._board.close()

@@ -67,6 +67,8 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
             store = NodeStore(config, NodeFolder(out, rank))
             nodes.append(Node(config, rank, flat, shard, topology, store))
         first = resume_together(nodes) if config.resume else 0
+        for node in nodes:
+            node.store.folder.error.unlink(missing_ok=True)
         if on_start:
             on_start(out)
         with blaming_user_code(config):
@@ -98,10 +100,11 @@ def _reveal(exchanges: list[Exchange]) -> None:
 
 def carry_out(exchanges: list[Exchange]) -> None:
     """Drives the exchanges of all the ranks, in rank order, to their end."""
+    for exchange in exchanges:
+        exchange.copies_messages = False
     # Unlike zip, zip_longest runs every script to its end, which is where each node mixes.
     for steps in zip_longest(*(exchange.steps() for exchange in exchanges)):
         for rank, step in enumerate(steps):
-            step.lends = False
             for sender in step.incoming:
                 message = steps[sender].outgoing[rank]
                 steps[sender].bytes_sent += message.nbytes

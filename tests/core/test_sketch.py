@@ -7,7 +7,7 @@ from rig import length, quick
 
 from peerfl import CountSketch
 from peerfl.defense import sketch as module
-from peerfl.defense.vectors import distance, norm
+from peerfl.defense.vectors import blend, distance, norm
 
 BLOCK = 64 * 4096
 ONE_STAGE, TWO_STAGES, TWO_PASSES = 5000, 2 * BLOCK + 77, 14 * BLOCK + 5
@@ -128,3 +128,14 @@ def test_distance_matches_numpy(dim):
     for bad in (torch.nan, torch.inf, 1e30):
         b[-1] = bad
         assert not np.isfinite(distance(a, b))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [torch.clone, torch.Tensor.double, torch.Tensor.requires_grad_, lambda b: b[:1].expand(1001)],
+)
+def test_blend_matches_numpy(form):
+    a, b = gaussian(1001, 1), form(gaussian(1001, 2))
+    expected = 0.3 * a.numpy() + 0.1 * b.detach().numpy()
+    blend(a, 0.3, b, 0.1)
+    np.testing.assert_allclose(a, expected, atol=1e-6)

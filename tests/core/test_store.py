@@ -10,6 +10,7 @@ import torch
 from rig import plug, simulate
 
 from peerfl import Config, InputError, PeerflError, settings
+from peerfl.results.failures import failures, record_failure
 from peerfl.results.folder import NodeFolder, make_record, prepare
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import summarise
@@ -101,6 +102,15 @@ def test_a_finished_run_is_left_alone_even_without_checkpoints(tmp_path):
     assert files_in(tmp_path) == before
 
 
+def test_a_resume_exports_a_damaged_model_again_and_forgets_old_errors(tmp_path, undisturbed):
+    simulate(tmp_path, rounds=4)
+    folder = NodeFolder(tmp_path, 1)
+    folder.model.write_bytes(b"")
+    record_failure(folder, PeerflError("killed"))
+    assert resume(tmp_path, rounds=4) == undisturbed
+    assert not failures(tmp_path)
+
+
 def test_a_run_without_checkpoints_that_stopped_among_its_exports_ends(tmp_path, undisturbed):
     stop(tmp_path, "export", 1, 0, rounds=4, checkpoint_every=0)
     assert resume(tmp_path, rounds=4, checkpoint_every=0) == undisturbed
@@ -153,7 +163,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(tmp_path, pattern, mes
 
 
 def test_a_checkpoint_of_another_model_is_refused(tmp_path):
-    stop(tmp_path, "export", 0, 0, rounds=1)
+    simulate(tmp_path, rounds=1)
     settings.save(settings.load(tmp_path).replace(model=plug("tied")), tmp_path)
     with pytest.raises(InputError, match="checkpoint was made with another model"):
         resume(tmp_path, rounds=1, model=plug("tied"))

@@ -15,10 +15,12 @@ keep_models: false
 
 grid:
   - rule: peerguard
+    seed: [1, 2]
     byzantine: 0.3
     offence:
       - {attack: search, attack_scale: 0.5}
-      - {attack: lure, attack_scale: 2}
+      - {attack: sidestep, attack_scale: 1.5}
   - rule: [oracle, local]
+    seed: [1, 2]
     byzantine: 0.3
     attack: gaussian

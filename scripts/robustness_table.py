@@ -74,8 +74,11 @@ def show_seeds(runs: list[Run]) -> None:
 
 
 def show_attacks(title: str, runs: list[Run]) -> None:
-    """Attacks against rules and settings, on the one seed that all of them have."""
-    runs = sorted((r for r in runs if r.seed == 0 and r.attack != "none"), key=lambda r: r.setting)
+    """Attacks against rules and settings, on the first seed, which all of them have."""
+    first = min((run.seed for run in runs), default=None)
+    runs = sorted(
+        (r for r in runs if r.seed == first and r.attack != "none"), key=lambda r: r.setting
+    )
     columns, cells = grouped(runs, "rule", "setting"), grouped(runs, "attack", "rule", "setting")
     rows = [
         [f"`{attack}`", *(worst(cells.get((attack, *column), [])) for column in columns)]
@@ -102,7 +105,9 @@ def main(path: Path) -> None:
     show_seeds(untargeted)
     main_rules = [run for run in untargeted if run.rule in MAIN_RULES]
     other_rules = [run for run in untargeted if run.rule not in (*MAIN_RULES, *BOUNDS)]
-    show_attacks("Each attack at its most harmful scale, which is in brackets:", main_rules)
+    for share in sorted({run.setting.partition(",")[0] for run in main_rules}):
+        same = [run for run in main_rules if run.setting.startswith(share)]
+        show_attacks(f"With {share} attackers:", same)
     show_attacks("The other rules, in one setting:", other_rules)
     show_backdoors([run for run in runs if run.attack == "backdoor"])
 

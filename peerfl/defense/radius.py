@@ -50,8 +50,9 @@ class SketchGuard(Rule):
         self.sketches, self._fallback = sketches, None
         gaps = distances(context.s, sketches)
         eligible = [j for j in neighbours if context.round >= until[j]]
-        verdicts = {j: Verdict(False, "suspended", gaps[j], context.sketch_radius) for j in gaps}
-        verdicts |= {j: within(gaps[j], context.sketch_radius, "sketch") for j in eligible}
+        verdicts = {j: within(gaps[j], context.sketch_radius, "sketch") for j in neighbours}
+        for j in verdicts.keys() - eligible:
+            verdicts[j] = verdicts[j]._replace(passed=False, reason="suspended")
         nobody = not any(verdict.passed for verdict in verdicts.values())
         if nobody and eligible and self.config.fallback == "nearest":
             self._fallback = nearest = min(eligible, key=gaps.__getitem__)

@@ -1,6 +1,6 @@
 """The same nodes in one process, all in step, handing each other tensors without a copy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -18,13 +18,15 @@ from peerfl.errors import InputError
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.sources import make_model, make_shards
 from peerfl.node import Node, blaming_user_code, resume_together
-from peerfl.protocol import Exchange
+from peerfl.protocol import Exchange, Step
 from peerfl.results.folder import NodeFolder, Record, check_free, prepare
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import Summary, write_summary
 from peerfl.runtime import machine
 from peerfl.runtime.preflight import preflight
 from peerfl.topology import Topology
+
+RECEIVERS = 4  # served together; their own models and sums must stay in the cache too
 
 
 @dataclass(frozen=True)
@@ -99,14 +101,21 @@ def _reveal(exchanges: list[Exchange]) -> None:
 
 
 def carry_out(exchanges: list[Exchange]) -> None:
-    """Drives the exchanges of all the ranks, in rank order, to their end."""
+    """Drives the exchanges of all the ranks to their end."""
     for exchange in exchanges:
         exchange.copies_messages = False
     # Unlike zip, zip_longest runs every script to its end, which is where each node mixes.
     for steps in zip_longest(*(exchange.steps() for exchange in exchanges)):
-        for rank, step in enumerate(steps):
-            for sender in step.incoming:
+        for first in range(0, len(steps), RECEIVERS):
+            _deliver(steps, range(len(steps))[first : first + RECEIVERS])
+
+
+def _deliver(steps: Sequence[Step], receivers: range) -> None:
+    """The receivers take turns, so that a model that several pull is still in the cache."""
+    for senders in zip_longest(*(steps[rank].incoming for rank in receivers)):
+        for rank, sender in zip(receivers, senders, strict=True):
+            if sender is not None:
                 message = steps[sender].outgoing[rank]
                 steps[sender].bytes_sent += message.nbytes
-                step.bytes_received += message.nbytes
-                step.deliver(sender, message)
+                steps[rank].bytes_received += message.nbytes
+                steps[rank].deliver(sender, message)

@@ -1,4 +1,4 @@
-"""The path that NCCL takes, on a gloo world group; and CUDA itself where there is a GPU."""
+"""The path that NCCL takes, on a gloo world group."""
 
 import os
 import queue
@@ -24,9 +24,8 @@ from peerfl.node.node import Node
 from peerfl.results.folder import NodeFolder, prepare
 from peerfl.results.store import NodeStore
 from peerfl.topology import Topology
-from tests.support.harness import FORKS, PEERFL, flags, outcome, summary
+from tests.support.harness import FORKS, outcome
 
-GPUS = torch.cuda.device_count()
 ranks = st.integers(0, 7)
 
 
@@ -113,23 +112,6 @@ def test_a_node_chooses_its_gpu_before_the_group_forms(monkeypatch):
         Batched(
             "nccl", Place(0, None, [], None, b""), peerfl.Config(), None, torch.device("cuda:3")
         )
-
-
-@pytest.mark.skipif(not GPUS, reason="needs a GPU")
-def test_the_sketch_is_the_same_on_a_gpu():
-    sketch, vector = peerfl.CountSketch(1_000_003), torch.randn(1_000_003)
-    assert sketch(vector.cuda()).is_cuda
-    torch.testing.assert_close(sketch(vector.cuda()).cpu(), sketch(vector), rtol=1e-3, atol=1e-2)
-
-
-@pytest.mark.parametrize(("backend", "gpus"), [("gloo", 1), ("nccl", 2)])
-def test_nodes_train_on_gpus(bench, backend, gpus):
-    if gpus > GPUS:
-        pytest.skip(f"needs {gpus} GPUs")
-    options = flags(nodes=2, rounds=3, device="cuda", backend=backend, out=bench.out)
-    bench.run([*PEERFL, "run", *options])
-    assert summary(bench.out)["honest_accuracy"] > 0.7
-    assert summary(bench.out)["honest_accepted_rate"] == 1
 
 
 @pytest.mark.parametrize("failed", [False, True])

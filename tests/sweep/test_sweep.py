@@ -16,7 +16,7 @@ from peerfl.cli import main
 from peerfl.config import Config
 from peerfl.errors import InputError
 from peerfl.results.outcome import Outcome
-from peerfl.sweep import read_grid, run_sweep
+from peerfl.sweep import read_grid, run_sweep, runner
 from peerfl.sweep.grid import MAX_CELLS
 from peerfl.sweep.table import write_table
 
@@ -166,6 +166,21 @@ def test_text_in_the_table_is_no_formula(tmp_path):
     (row,) = table(tmp_path)
     assert (row["run_id"], row["error"]) == ("'=1+1", '\'@x,"y"\nz')
     assert (row["honest_loss"], row["honest_accuracy"]) == ("-2.5", "")
+
+
+@pytest.mark.parametrize(("jobs", "threads"), [(1, [None, None]), (2, [4, 4])])
+def test_only_runs_side_by_side_are_dealt_cores(grid, tmp_path, monkeypatch, jobs, threads):
+    asked = []
+
+    def work_through(requests, jobs):
+        for cell, job in requests:
+            asked.append(job["options"]["threads"])
+            yield cell, "not run"
+
+    monkeypatch.setattr(runner, "cores", lambda: 8)
+    monkeypatch.setattr(runner, "work_through", work_through)
+    run_sweep(read_grid(grid("grid: {seed: [1, 2]}"), out=tmp_path / "out"), jobs)
+    assert asked == threads
 
 
 @pytest.mark.slow

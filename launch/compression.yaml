@@ -12,3 +12,4 @@ keep_models: false
 grid:
   - {compress: [false, true], partition: [iid, "dirichlet:0.5"], rounds: 15, seed: [0, 1, 2]}
   - {compress: [false, true], partition: [iid, "dirichlet:0.5"], rounds: 30, seed: 0}
+  - {compress: [false, true], partition: "dirichlet:0.5", rounds: 15, topology: [ring, full]}

@@ -1,4 +1,4 @@
-# --anti-backdoor on the bundled data. Triggers and scales form a Latin square over the seeds.
+# --anti-backdoor on the bundled data. Each seed has its own target class and place.
 #   peerfl sweep launch/robustness/backdoors.yaml --out runs/backdoors
 model: mlp
 nodes: 20
@@ -9,18 +9,16 @@ byzantine: 0.3
 anti_backdoor: true
 eval_every: 30
 checkpoint_every: 0
+keep_models: false
 grid:
   - partition: ["dirichlet:0.5", iid]
+    attack_scale: [0.1, 0.3, 1]
     threat:
-      - {seed: 0, backdoor_target: 9, trigger: patch, trigger_place: bottom-left, attack_scale: 0.1}
-      - {seed: 0, backdoor_target: 9, trigger: blend, attack_scale: 0.3}
-      - {seed: 0, backdoor_target: 9, trigger: split, trigger_place: bottom-left, attack_scale: 1}
-      - {seed: 1, backdoor_target: 0, trigger: patch, attack_scale: 0.3}
-      - {seed: 1, backdoor_target: 0, trigger: blend, attack_scale: 1}
-      - {seed: 1, backdoor_target: 0, trigger: split, attack_scale: 0.1}
-      - {seed: 2, backdoor_target: 4, trigger: patch, trigger_place: "7,18", attack_scale: 1}
-      - {seed: 2, backdoor_target: 4, trigger: blend, attack_scale: 0.1}
-      - {seed: 2, backdoor_target: 4, trigger: split, trigger_place: "7,18", attack_scale: 0.3}
+      - {seed: 0, backdoor_target: 9, trigger: [patch, split], trigger_place: bottom-left}
+      - {seed: 0, backdoor_target: 9, trigger: blend}
+      - {seed: 1, backdoor_target: 0, trigger: [patch, split, blend]}
+      - {seed: 2, backdoor_target: 4, trigger: [patch, split], trigger_place: "7,18"}
+      - {seed: 2, backdoor_target: 4, trigger: blend}
   # The oracle mixes no attacker, so its accuracy serves for every trigger and scale.
   - partition: ["dirichlet:0.5", iid]
     rule: oracle
@@ -29,8 +27,7 @@ grid:
       - {seed: 0, backdoor_target: 9, trigger_place: bottom-left}
       - {seed: 1, backdoor_target: 0}
       - {seed: 2, backdoor_target: 4, trigger_place: "7,18"}
-  - {partition: "dirichlet:0.5", attack: none, seed: [0, 1, 2], anti_backdoor: [false, true]}
-  - {partition: iid, attack: none, eval_every: 1, anti_backdoor: [false, true]}
+  - {partition: ["dirichlet:0.5", iid], attack: none, seed: [0, 1, 2], anti_backdoor: [false, true]}
   - partition: "dirichlet:0.5"
     seed: 1
     attack_scale: 0.3

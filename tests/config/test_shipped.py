@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from peerfl.config import settings
+from peerfl.config.names import ATTACKS
 from peerfl.sweep import read_grid
 from peerfl.topology import Topology
 
@@ -28,6 +29,19 @@ def cells(name):
 def test_a_shipped_file_expands_and_gives_its_own_command(name):
     assert cells(name)
     assert f" launch/{name} --data-dir " in (LAUNCH / name).read_text()
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted([*LAUNCH.glob("robustness/*"), *LAUNCH.glob("compression*")]),
+    ids=lambda path: path.stem,
+)
+def test_a_grid_behind_the_results_expands(path):
+    assert len(cells(path)) > 1
+
+
+def test_compression_meets_every_attack():
+    assert {c.attack for c in cells("robustness/compressed.yaml") if c.compress} == set(ATTACKS)
 
 
 @pytest.mark.parametrize("dataset", TABLE_V)

@@ -1,6 +1,7 @@
 """Measures what an offset from our model does to the loss on our own data."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -58,18 +59,27 @@ class Trial:
         length, reach = norm(offset), REACH * pace * self.step_length
         return offset.mul_(reach / length) if length > reach else offset
 
-    def gain(self, offset: Tensor, step_size: float = PROBE, out: Tensor | None = None) -> float:
-        """The relative fall in loss, from −1 to 1, so that no one round outweighs all others.
+    def bar(self, step_size: float = PROBE) -> float:
+        """The loss to beat.
 
         Our own step was fitted to the very data that judges, and no neighbour has taken it. So
-        the loss to beat is interpolated towards that of `start` by the same step size.
-        The point that is tried is written to `out`, which may be the offset itself.
+        the loss of `w` is interpolated towards that of `start` by the same step size.
         """
-        return self.gain_at(torch.add(self.w, offset, alpha=step_size, out=out), step_size)
+        return self._loss + step_size * self.progress
 
-    def gain_at(self, point: Tensor, step_size: float, fraction: float = 1.0) -> float:
-        """The gain at a point that differs from `w` in this fraction of its numbers, scaled up."""
-        before = self._loss + step_size * self.progress
+    @cached_property
+    def strict_bar(self) -> float:
+        """Where the loss is convex, merely undoing our step beats `bar`. It does not beat this."""
+        return min(self.bar(), self.judge.balanced_loss(torch.lerp(self.w, self.start, PROBE)))
+
+    def gain(self, offset: Tensor, step_size: float = PROBE) -> float:
+        return self.gain_at(torch.add(self.w, offset, alpha=step_size), self.bar(step_size))
+
+    def gain_at(self, point: Tensor, before: float, fraction: float = 1.0) -> float:
+        """The relative fall in loss, from −1 to 1, so that no one round outweighs all others.
+
+        If the point differs from `w` in only a fraction of its numbers, the change is scaled up.
+        """
         after = self.judge.balanced_loss(point)
         after += (after - self._loss) * (1 / fraction - 1)
         gain = (before - after) / (abs(before) + abs(after) or 1.0)

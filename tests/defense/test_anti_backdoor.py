@@ -311,6 +311,7 @@ def test_with_nobody_refused_the_models_are_the_rules_own(tmp_path):
 @pytest.mark.parametrize("rule", ["sketchguard", "peerguard"])
 def test_shares_are_examined_too(tmp_path, rule):
     threat = {"attack": "backdoor", "byzantine": 0.25, "backdoor_target": 8, "rule": rule}
+    threat |= {"attack_scale": 1} if rule == "peerguard" else {}  # or its own test refuses it first
     task = {"model": "mlp", "nodes": 4, "rounds": 3, "max_samples": 400, "eval_every": 3}
     result = peerfl.simulate(
         out=tmp_path, anti_backdoor=True, compress=True, threads=1, **task | threat

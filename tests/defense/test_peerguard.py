@@ -50,20 +50,21 @@ def play(offsets, judge, rule=None, step=1.0, **options):
     return (w - before).tolist(), mixed
 
 
-def reference(w, start, past, models, trust, standing):
+def reference(w, start, past, models, trust, standing, strictness):
     """The paragraph in docs/defences.md, for a model of one block and the loss of `Bowl`."""
 
     def loss(vector):
         return ((vector - 1) ** 2).sum(axis=-1)
 
-    def gain(offset, step_size=0.25):
+    def gain(offset, step_size=0.25, strictness=0):
         before = max(loss(w), (1 - step_size) * loss(w) + step_size * loss(start))
+        before -= strictness * max(0, before - loss(0.75 * w + 0.25 * start))
         return (before - loss(w + step_size * offset)) / (before + loss(w + step_size * offset))
 
     offsets = models - w
     offsets -= np.outer(offsets @ w, w) / (w @ w)
     offsets *= np.minimum(1, 3 * length(w - start) / length(offsets))[:, None]
-    trust = (trust + gain(offsets)) / 2
+    trust = (trust + gain(offsets, strictness=strictness * (trust <= 0))) / 2
     trusted, standing = trust > 0, standing.copy()
     if not trusted.any():
         return w, trust, standing
@@ -78,9 +79,11 @@ def reference(w, start, past, models, trust, standing):
     return w + next((s for s in (0.75, 0.5, 0.25) if gain(mean, s) > 0), 0) * mean, trust, standing
 
 
-@pytest.mark.parametrize(("noise", "descent"), [(0.02, 0), (0.02, 0.002), (0.1, 0.01)])
-def test_three_rounds_match_numpy(noise, descent):
-    network, mixed = Network(cluster(8), rule="peerguard"), 0
+@pytest.mark.parametrize(
+    ("noise", "descent", "first"), [(0.02, 0, 5), (0.02, 0.002, 0), (0.1, 0.01, 0), (0.1, 0.01, 3)]
+)
+def test_three_rounds_match_numpy(noise, descent, first):
+    network, mixed = Network(cluster(8), rule="peerguard", rounds=10), 0
     trust, standing, memory = np.zeros(7), np.ones(7), network.members[0].rule.memory
     past = network.models[0].astype(float)
     for round in range(3):
@@ -89,9 +92,15 @@ def test_three_rounds_match_numpy(noise, descent):
         trained = start + descent * (1 - start)
         trained += noise * np.random.default_rng(round).normal(size=start.shape)
         expected, trust, standing = reference(
-            trained[0], start[0], past, trained[1:], trust, standing
+            trained[0],
+            start[0],
+            past,
+            trained[1:],
+            trust,
+            standing,
+            max(0, 1 - (first + round) / 5),
         )
-        network.play(round, trained)
+        network.play(first + round, trained)
         assert_allclose(memory["trust"][1:], trust, atol=1e-6)
         assert_allclose(memory["standing"][1:], standing)
         assert_allclose(network.models[0], expected, atol=1e-4)
@@ -192,6 +201,14 @@ def test_a_neighbour_may_cost_as_much_as_our_own_step_gained(cost, mixed):
     assert play([(0, 1.0, 0)], judge)[1] == mixed
 
 
+@pytest.mark.parametrize(("round", "trusted"), [(0, False), (20, True)])
+def test_taking_back_our_step_wins_no_trust_early_on(round, trusted):
+    start = cluster(1).repeat(2, axis=0)
+    trained = start + [[0.5], [-0.05]] * (1 - start)
+    network = Network(start, rule="peerguard", rounds=40, gamma=100).play(round, trained)
+    assert bool(network.members[0].rule.memory["trust"][1] > 0) == trusted
+
+
 def test_trust_alone_does_not_move_the_model():
     rule, judge = PeerGuard(Config()), towards(5)
     play([(0, 3.0, 0)], judge, rule)
@@ -225,13 +242,13 @@ def test_all_zero_weights_stay_finite():
 
 def test_memory_survives_a_checkpoint_and_matters():
     models = cluster(8)
-    whole = Network(models, rule="peerguard").play(0, models + 0.3 * cluster(8, seed=1))
+    whole = Network(models, rule="peerguard").play(5, models + 0.3 * cluster(8, seed=1))
     resumed, forgetful = Network(models, rule="peerguard"), Network(whole.models, rule="peerguard")
     for old, new in zip(whole.members, resumed.members, strict=True):
         new.restore(old.state())
     trained = whole.models + 0.3 * cluster(8, seed=2)
-    assert np.array_equal(resumed.play(1, trained).models, whole.play(1, trained).models)
-    assert not np.allclose(forgetful.play(1, trained).models, whole.models)
+    assert np.array_equal(resumed.play(6, trained).models, whole.play(6, trained).models)
+    assert not np.allclose(forgetful.play(6, trained).models, whole.models)
 
 
 def test_regression_learns_under_an_attack_that_stops_the_papers_rule(tmp_path):

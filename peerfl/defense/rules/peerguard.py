@@ -7,11 +7,12 @@ from torch import Tensor
 
 from peerfl.defense.base import Context, Verdict
 from peerfl.defense.rules.radius import SketchGuard
-from peerfl.defense.trial import Trial, without_setback
+from peerfl.defense.trial import PROBE, Trial, without_setback
 
 STEP_SIZES = (1.5, 1.0, 0.5)  # of the line search, in units of 1 − α
 PATIENCE = 5  # models in a row that neither gain nor are trusted, before we pull less often
 RETRY = 4  # rounds between the pulls after that, until a model gains
+WARY = 0.5  # the share of the horizon over which the bar for the untrusted eases
 RECENCY = 0.3  # the latest model's weight in the moving average of our own
 LARGEST_AVERAGED = 10_000_000  # parameters; beyond it, one more copy of the model is too dear
 
@@ -63,6 +64,14 @@ class PeerGuard(SketchGuard):
         merit = float(self.trust[rank].clamp(min=0) * self._slope_rank[rank]) ** 2
         return merit * self.context.weight(rank)
 
+    def bar_for(self, rank: int) -> float:
+        """Early trust is harder to win than to keep: one bad mix then estranges honest nodes."""
+        bar = self.trial.bar()
+        strictness = 1 - self.context.round / (WARY * self.config.decay_rounds)
+        if not self._revised or self.trust[rank] > 0 or strictness <= 0:
+            return bar
+        return bar + strictness * (self.trial.strict_bar - bar)
+
     def _offset(self, rank: int, model: Tensor) -> Tensor:
         """Made anew for each use, which then overwrites it, to spare a copy of the model."""
         return self.trial.offset(model, self.context.pace(rank))
@@ -71,8 +80,8 @@ class PeerGuard(SketchGuard):
         verdict = super().verify(rank, model, distance)
         if not verdict.passed:
             return verdict
-        offset = self._offset(rank, model)
-        gain = self.trial.gain(offset, out=offset)
+        bar, offset = self.bar_for(rank), self._offset(rank, model)
+        gain = self.trial.gain_at(torch.add(self.context.w, offset, alpha=PROBE, out=offset), bar)
         self.trust[rank] = (self.trust[rank] + gain) / 2
         self._failures[rank] = 0 if gain > 0 or self.trust[rank] > 0 else self._failures[rank] + 1
         return verdict._replace(passed=self.weight(rank) > 0, reason="does not help on our data")

@@ -41,7 +41,7 @@ class Trusted(WithinRadius):
             trial.without_rescaling(offset, ours, block)
         share.clip(trial.REACH * context.pace(rank) * rule.trial.step_length * math.sqrt(fraction))
         point = share.add_to(self._point.copy_(context.w), trial.PROBE)
-        gain = rule.trial.gain_at(point, trial.PROBE, fraction)
+        gain = rule.trial.gain_at(point, rule.bar_for(rank), fraction)
         rule.trust[rank] = (rule.trust[rank] + gain) / 2
         self._untried.remove(rank)
         return verdict._replace(passed=rule.weight(rank) > 0, reason="does not help on our data")

@@ -15,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from peerfl.attacks.base import Attack
 from peerfl.config import Config
 from peerfl.defense import needs
-from peerfl.defense.backdoor.guard import gaps
 from peerfl.defense.base import Work
 from peerfl.errors import InputError
 from peerfl.launch import joining
@@ -25,7 +24,7 @@ from peerfl.learning.optimizers import Effort
 from peerfl.learning.perturbed import PerturbedModel
 from peerfl.network.transport import carry_out, connect, skip_if_behind
 from peerfl.node import machine
-from peerfl.node.advice import announce
+from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.member import Member, make_attack, make_rule
 from peerfl.node.round import Round
 from peerfl.results.entry import enter
@@ -80,6 +79,7 @@ class Peer:
             self._store = self._open_store(resources)
             folder = self._store.folder if self._store else None
             announce(self.config, len(flat.parameters), folder)
+            announce_gaps(perturbed, folder)
             self._transport, topology = connect(self.config, place, flat, folder)
             with ExitStack() as on_failure:
                 on_failure.callback(self._transport.close, linger=False)
@@ -110,10 +110,7 @@ class Peer:
     def _perturbed(self, inputs: Any) -> PerturbedModel:
         if inputs is None:
             raise InputError("anti_backdoor=True needs inputs=, a batch of this node's inputs")
-        perturbed = PerturbedModel.on(self._flat, inputs)
-        for gap in gaps(perturbed):
-            log.warning(f"Warning: {gap}")
-        return perturbed
+        return PerturbedModel.on(self._flat, inputs)
 
     def _open_store(self, resources: ExitStack) -> NodeStore | None:
         if (out := self.config.out) is None:

@@ -20,7 +20,7 @@ from peerfl.errors import InputError
 from peerfl.learning import own_code
 from peerfl.learning.sources import make_flat, make_model, make_shards
 from peerfl.node import machine
-from peerfl.node.advice import announce
+from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.node import Node, resume_together
 from peerfl.node.preflight import preflight
 from peerfl.protocol.exchange import Exchange, Step
@@ -89,6 +89,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         for node in nodes:
             node.store.folder.error.unlink(missing_ok=True)
         announce(config, len(flat.parameters), nodes[0].store.folder)
+        announce_gaps(nodes[0].perturbed, nodes[0].store.folder)
         if on_start:
             on_start(out)
         with plugins.blame_users_frames("your code"):

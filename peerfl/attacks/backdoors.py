@@ -9,6 +9,7 @@ from torch import Tensor
 from peerfl.attacks.base import OwnData, View
 from peerfl.attacks.poisoning import Poisoning
 from peerfl.config import Config
+from peerfl.config.triggers import built_in_conflicts
 from peerfl.data import DATASETS
 from peerfl.data.triggers import Blend, Patch, Tokens, make_trigger
 from peerfl.defense.backdoor import search
@@ -50,6 +51,9 @@ class Backdoor(Poisoning):
         config = self.config
         if config.dataset not in DATASETS:
             raise InputError(f"{type(self).__name__} needs a trigger(inputs) for your own data")
+        for message, holds in built_in_conflicts(config).items():
+            if holds:
+                raise InputError(message)
         spec = DATASETS[config.dataset]
         return make_trigger(spec, config.trigger, config.trigger_place, config.seed)
 
@@ -75,8 +79,11 @@ class Backdoor(Poisoning):
         count = answers.count if isinstance(answers, Classes) else 2
         if self.target not in range(count):
             raise InputError(f"{name} aims at class {self.target!r}, not one of 0 to {count - 1}")
-        if self.config.trigger != "patch" and type(self).trigger is not Backdoor.trigger:
-            raise InputError(f"{name} has its own trigger, so --trigger does not apply")
+        if type(self).trigger is not Backdoor.trigger:
+            if self.config.trigger != "patch":
+                raise InputError(f"{name} has its own trigger, so --trigger does not apply")
+            if self.config.trigger_place:
+                raise InputError(f"{name} has its own trigger, so --trigger-place does not apply")
         self.triggered(next(learner.batches(0))[0])
 
     def prepare(self, learner: Learner) -> None:

@@ -28,6 +28,8 @@ def estimate(config: Config, learner: Learner) -> Needs:
     held = 2 * math.ceil(pulls) if rule.holds_all_models else 0
     if config.budget:
         held = math.ceil(pulls)  # the decoded shares
+    if config.anti_backdoor:  # each pulled model or share as a whole one, and the probe
+        held += math.ceil(min(degree, config.max_pulls or degree)) + 1
     frozen = sum(p.nbytes for p in flat.module.parameters() if not p.requires_grad)
     memory = (
         (MODEL_COPIES + ("adam" in config.optimizer) + rule.needs_judge + held) * flat.vector.nbytes

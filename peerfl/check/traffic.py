@@ -31,7 +31,7 @@ def mean_degree(config: Config) -> float:
 
 
 def models_pulled(config: Config) -> float:
-    degree = mean_degree(config)
+    degree = 0 if config.rule == "local" else mean_degree(config)
     return min(degree, config.max_pulls or degree, config.budget or degree)
 
 

@@ -36,6 +36,8 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
         raise InputError("--wait needs --members, the neighbours to wait for")
     from peerfl.check import traffic
     from peerfl.check.estimate import estimate
+    from peerfl.defense.backdoor.guard import gaps
+    from peerfl.learning.perturbed import PerturbedModel
     from peerfl.node.advice import concerns
     from peerfl.node.machine import check_device
     from peerfl.node.preflight import preflight
@@ -51,7 +53,8 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
     click.echo(f"Graph:   {config.nodes} nodes, mean degree {needs.degree:.1f}")
     click.echo(f"Memory:  about {decimal(needs.memory)} a node, besides torch itself and the data")
     click.echo("Traffic: " + "\n         ".join(traffic.describe(config, learner.flat)))
-    for concern in concerns(config, parameters):
+    unguarded = gaps(PerturbedModel.of(learner)) if config.anti_backdoor else ()
+    for concern in (*concerns(config, parameters), *unguarded):
         click.echo(f"Warning: {concern}")
     click.echo("One batch passed through the model.")
     if config.members:

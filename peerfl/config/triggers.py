@@ -41,12 +41,17 @@ def patch_corner(spec: DatasetSpec, place: str | None) -> tuple[int, int]:
 def trigger_conflicts(config: "Config") -> dict[str, bool]:
     if config.attack not in BACKDOORS:
         return {}
-    if (spec := DATASETS.get(config.dataset)) is None:
+    if config.dataset not in DATASETS:
         return {
             f"--attack {config.attack} has triggers for the built-in datasets only; for your own, "
             "subclass peerfl.Backdoor and write its trigger": True
         }
-    place, target = config.trigger_place, config.backdoor_target
+    return built_in_conflicts(config)
+
+
+def built_in_conflicts(config: "Config") -> dict[str, bool]:
+    """Of the built-in triggers with a built-in dataset."""
+    spec, place, target = DATASETS[config.dataset], config.trigger_place, config.backdoor_target
     has_patch = not spec.is_text and config.trigger != "blend"
     return {
         f"--trigger blend needs images, and {config.dataset} is text": (

@@ -11,7 +11,7 @@ from peerfl.learning.sources import make_flat, make_model, make_shards
 from peerfl.network.addresses import Place
 from peerfl.network.transport import Transport, carry_out, connect, skip_if_behind
 from peerfl.node import machine
-from peerfl.node.advice import announce
+from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.member import make_rule
 from peerfl.node.node import Node, resume_together
 from peerfl.results.folder import NodeFolder
@@ -23,13 +23,16 @@ def work(config: Config, place: Place, folder: NodeFolder) -> None:
     device, rank = machine.claim(config, *share_of_host(config, place)), place.rank
     flat = make_flat(config, make_model(config, rank), device)
     needs.check(make_rule(config), config)
-    if os.environ.get("LOCAL_RANK", "0") == "0":  # a host's nodes share one terminal
+    speaks = os.environ.get("LOCAL_RANK", "0") == "0"  # a host's nodes share one terminal
+    if speaks:
         announce(config, len(flat.parameters), folder)
     # Linked before the data loads, so that the neighbours know a slow start from a death.
     transport, topology = connect(config, place, flat, folder)
     try:
         store = NodeStore(config, folder, durable=True)
         node = Node(config, rank, flat, make_shards(config, [rank])[0], topology, store)
+        if speaks:
+            announce_gaps(node.perturbed, folder)
         keep_schema(config, folder.path.parent)
         with plugins.blame_users_frames("your code"):
             live(node, transport)

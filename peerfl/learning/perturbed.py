@@ -5,7 +5,7 @@ to every token's embedding instead.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -30,6 +30,10 @@ NOT_A_CLASSIFIER = (
     "--anti-backdoor needs a classifier that gives each example one class; it has no defence "
     "for regression, language models, or several labels an example"
 )
+NOTHING_TO_SEARCH = (
+    "--anti-backdoor needs floating-point inputs, or tokens for an nn.Embedding that is called "
+    "with the batch as its first dimension"
+)
 
 
 class PerturbedModel:
@@ -45,14 +49,13 @@ class PerturbedModel:
         self.embedding: nn.Embedding | None = None
         if continuous:
             self.features = self._input = max(continuous, key=Tensor.numel)
+            self.size = len(self._input)
         elif tensors and tables:
-            self.embedding = max(tables, key=lambda table: table.num_embeddings)
+            self.size = len(tensors[0])
+            self.embedding = self._token_table(tables)
             self.features = self._embedded(self.embedding, tensors[0])
         else:
-            raise InputError(
-                "--anti-backdoor needs floating-point inputs, or tokens for an nn.Embedding"
-            )
-        self.size = len(tensors[0] if self._input is None else self._input)
+            raise InputError(NOTHING_TO_SEARCH)
         self.skips_inputs = len(continuous) > 1 or bool(continuous and tables and tensors[1:])
         self.classes = self._read_outputs()
 
@@ -81,6 +84,24 @@ class PerturbedModel:
 
         kept = map_tensors(lambda each: each.detach().to(flat.vector.device, copy=True), inputs)
         return cls(flat, call, kept, max(map(len, _tensors(kept)), default=1))
+
+    @torch.no_grad()
+    def _token_table(self, tables: list[nn.Embedding]) -> nn.Embedding:
+        """The largest whose output has a row for each example, as one of positions has not."""
+        unfit, called = set[nn.Module](), set[nn.Module]()
+
+        def note(table: nn.Module, tokens: Any, embedded: Tensor) -> None:
+            (called if len(embedded) == count else unfit).add(table)
+
+        with ExitStack() as hooks, self.flat.trying(self.flat.parameters):
+            for table in tables:
+                hooks.enter_context(table.register_forward_hook(note))
+            for count in (2, 3):  # a text's length can equal only one of them
+                with self._adding(torch.zeros(1, dtype=torch.long), torch.empty(count)) as inputs:
+                    self._call(inputs)
+        if not (fit := [table for table in tables if table in called - unfit]):
+            raise InputError(NOTHING_TO_SEARCH)
+        return max(fit, key=lambda table: table.num_embeddings)
 
     @staticmethod
     def _embedded(table: nn.Embedding, tokens: Tensor) -> Tensor:

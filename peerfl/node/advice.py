@@ -9,28 +9,43 @@ import numpy as np
 from peerfl.config import Config, share_of
 from peerfl.config.names import RULES
 from peerfl.config.settings import flag
+from peerfl.defense.backdoor.guard import gaps
 from peerfl.defense.base import Rule
 from peerfl.defense.rules.radius import Balance, SketchGuard
 from peerfl.defense.sketch import CountSketch
-from peerfl.node.member import make_rule
+from peerfl.defense.sliced.columns import Columns
+from peerfl.learning.perturbed import PerturbedModel
+from peerfl.node.member import make_backdoor, make_rule
 from peerfl.results.folder import NodeFolder
-from peerfl.results.warnings import keep_warnings
+from peerfl.results.warnings import keep_warnings, warnings_of
 from peerfl.topology import Topology
 from peerfl.topology.connectivity import count_parts
 
 log = logging.getLogger("peerfl")
 ROUNDS_SAMPLED = 50
 WIDEST_STRETCH = 3.0
+OF_TRIGGERS = ("trigger", "trigger_place", "backdoor_target")
 READ_BY = {"verify": (SketchGuard,), "fallback": (SketchGuard, Balance)}
 
 
 def announce(config: Config, parameters: int, folder: NodeFolder | None) -> None:
     """Says the concerns at the start of a run, and keeps them for its report."""
-    warnings = list(concerns(config, parameters))
+    if folder:
+        keep_warnings(folder, [])
+    _warn(list(concerns(config, parameters)), folder)
+
+
+def announce_gaps(perturbed: PerturbedModel | None, folder: NodeFolder | None) -> None:
+    """Adds the concerns about `--anti-backdoor` that show only once the data has loaded."""
+    if perturbed:
+        _warn(list(gaps(perturbed)), folder)
+
+
+def _warn(warnings: list[str], folder: NodeFolder | None) -> None:
     for warning in warnings:
         log.warning(f"Warning: {warning}")
     if folder:
-        keep_warnings(folder, warnings)
+        keep_warnings(folder, warnings_of(folder) + warnings)
 
 
 def concerns(config: Config, parameters: int | None = None) -> Iterator[str]:
@@ -55,10 +70,21 @@ def concerns(config: Config, parameters: int | None = None) -> Iterator[str]:
         yield from _about_the_sketch(config.sketch_size, parameters)
     if config.anti_backdoor:
         yield from _about_backdoors(config, max(attackers, default=0))
+    if config.budget and parameters and config.budget * Columns(parameters).strips < 1:
+        yield (
+            f"--pull-budget {config.budget:g} is less than the smallest share of this model, "
+            f"1/{Columns(parameters).strips}, so in some rounds a node pulls nothing"
+        )
     for key, readers in READ_BY.items():
-        given = getattr(config, key) != Config.model_fields[key].default
-        if given and config.rule in RULES and not isinstance(rule, readers):
+        if _is_given(config, key) and config.rule in RULES and not isinstance(rule, readers):
             yield f"{flag(key)} {getattr(config, key)} has no effect on --rule {config.rule}"
+    for key in OF_TRIGGERS:
+        if _is_given(config, key) and "attack" not in config.own_code and not make_backdoor(config):
+            yield f"{flag(key)} {getattr(config, key)} has no effect, as nobody plants a backdoor"
+
+
+def _is_given(config: Config, key: str) -> bool:
+    return bool(getattr(config, key) != Config.model_fields[key].default)
 
 
 def _about_the_graph(ever: np.ndarray, honest: np.ndarray) -> Iterator[str]:

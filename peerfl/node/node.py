@@ -42,8 +42,8 @@ class Node:
         self.config, self.rank, self.store = config, rank, store
         self.learner = Learner(config, rank, flat, shard)
         self.judge = DataJudge(self.learner)
-        perturbed = PerturbedModel.of(self.learner) if config.anti_backdoor else None
-        self.member = Member(config, rank, flat, topology, self.judge, self.judge, perturbed)
+        self.perturbed = PerturbedModel.of(self.learner) if config.anti_backdoor else None
+        self.member = Member(config, rank, flat, topology, self.judge, self.judge, self.perturbed)
         self.backdoor = make_backdoor(config)  # to measure its success
         if (adversary := self.member.adversary) and isinstance(adversary.attack, Backdoor):
             adversary.attack.prepare(self.learner)

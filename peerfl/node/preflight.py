@@ -1,13 +1,11 @@
 """Tries a set-up once before any node starts, so that a mistake is shown once."""
 
-import logging
 from collections.abc import Callable
 
 from torch import nn
 
 from peerfl.config import Config
 from peerfl.defense import needs
-from peerfl.defense.backdoor.guard import gaps
 from peerfl.learning import own_code
 from peerfl.learning.evaluation import evaluate
 from peerfl.learning.learner import Learner
@@ -18,8 +16,6 @@ from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
 from peerfl.results.tensorboard import require_tensorboard
 from peerfl.topology import Topology
-
-log = logging.getLogger("peerfl")
 
 
 def preflight(config: Config, make: Callable[[Config, int], nn.Module] = make_model) -> Learner:
@@ -36,8 +32,7 @@ def preflight(config: Config, make: Callable[[Config, int], nn.Module] = make_mo
     if backdoor:
         backdoor.check(learner)
     if config.anti_backdoor:
-        for gap in gaps(PerturbedModel.of(learner)):
-            log.warning(f"Warning: {gap}")
+        PerturbedModel.of(learner)  # which refuses a model that it cannot search
     learner.rehearse()
     if config.metrics:
         evaluate(learner, 0)

@@ -43,12 +43,12 @@ class Drawing(NamedTuple):
 
 class Suspicions:
     def __init__(self) -> None:
-        self._examined: dict[int, Suspect] = {}
+        self.examined: dict[int, Suspect] = {}
 
     def add(self, rank: int, record: Record) -> None:
         for name, entry in record["neighbours"].items():
             if "suspicion" in entry:
-                suspect = self._examined.setdefault(int(name), Suspect(int(name)))
+                suspect = self.examined.setdefault(int(name), Suspect(int(name)))
                 suspect.examined += 1
                 if "class" in entry:
                     suspect.classes[entry["class"]] += 1
@@ -57,7 +57,7 @@ class Suspicions:
 
     def suspects(self) -> list[Suspect]:
         """The most often refused first."""
-        refused = [each for each in self._examined.values() if each.refused]
+        refused = [each for each in self.examined.values() if each.refused]
         return sorted(refused, key=lambda each: (-each.refused / each.examined, each.rank))
 
     def drawings(self, out: Path) -> list[Drawing]:

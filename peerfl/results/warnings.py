@@ -1,7 +1,7 @@
 """What a run was warned of at its start, kept for its report."""
 
 import json
-from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from peerfl.results.folder import FORMAT, NodeFolder
@@ -18,10 +18,13 @@ def keep_warnings(folder: NodeFolder, warnings: list[str]) -> None:
         (folder.path / FILE).unlink(missing_ok=True)
 
 
+def warnings_of(folder: NodeFolder) -> list[str]:
+    try:
+        return list(map(str, json.loads((folder.path / FILE).read_bytes())["warnings"]))
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+
+
 def warnings_in(out: Path) -> list[str]:
     """Of all the nodes, each once."""
-    found: list[str] = []
-    for folder in NodeFolder.all_in(out):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            found += map(str, json.loads((folder.path / FILE).read_bytes())["warnings"])
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(chain.from_iterable(map(warnings_of, NodeFolder.all_in(out)))))

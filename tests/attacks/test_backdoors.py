@@ -98,6 +98,9 @@ def test_a_trigger_that_cannot_be_is_refused(options, message):
         config(**options)
 
 
+INHERITED = {"attack": plug("Untriggered"), "dataset": "demo", "model": "mlp", "max_samples": 50}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -105,6 +108,9 @@ def test_a_trigger_that_cannot_be_is_refused(options, message):
         ({"attack": plug("Untriggered")}, r"needs a trigger\(inputs\)"),
         ({"backdoor_target": 4}, "not one of 0 to 3"),
         ({"trigger": "split"}, "has its own trigger"),
+        ({"trigger_place": "centre"}, "--trigger-place does not apply"),
+        (INHERITED | {"trigger_place": "100,100"}, "outside the image"),
+        (INHERITED | {"trigger": "blend", "trigger_place": "centre"}, "places a patch"),
         ({"dataset": plug("numbers"), "model": plug("one_output")}, "needs a classifier"),
     ],
 )

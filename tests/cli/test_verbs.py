@@ -94,6 +94,17 @@ def test_check_estimates_the_traffic_that_a_run_then_has(folder):
     assert "16× fewer bytes" in (folder / "lean" / "report.html").read_text()
 
 
+def test_check_counts_the_models_that_a_node_pulls_and_holds():
+    def said(line, options=""):
+        output = invoke(f"check --model mlp --nodes 21 --max-samples 50 {options}").output
+        return output.partition(line)[2].partition("One batch")[0]
+
+    plain, guarded = (float(said("Memory:  about ", x).split()[0]) for x in ("", "--anti-backdoor"))
+    assert guarded - plain == pytest.approx(21 * 25_450 * 4 / 1e6, abs=0.1)
+    alone = said("Traffic: ", "--rule local")
+    assert alone.startswith("at most 0 bytes") and "with --" not in alone
+
+
 @pytest.mark.parametrize(
     ("options", "warning"),
     [

@@ -19,9 +19,10 @@ from peerfl.node.advice import concerns
 from peerfl.node.node import Node
 from peerfl.report import write_report
 from peerfl.report.backdoors import Suspicions
+from peerfl.results.warnings import warnings_in
 from tests.support import trigger_code
 from tests.support.harness import outcome
-from tests.support.trigger_code import QUIET
+from tests.support.trigger_code import QUIET, Bag
 from tests.test_peer import together
 
 
@@ -86,15 +87,6 @@ def test_probabilities_and_changes_in_place_give_the_same_log_odds():
     assert_allclose(awkward.scores([w, w], rows, patterns), expected, atol=1e-4)
 
 
-class Bag(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.head = nn.Embedding(20, 6), nn.Linear(6, 2, bias=False)
-
-    def forward(self, tokens):
-        return self.head(self.table(tokens).mean(dim=1))
-
-
 def test_tokens_are_searched_among_their_embeddings_with_a_warning():
     flat, patterns = FlatModel(Bag()), torch.randn(3, 6)
     model = PerturbedModel.on(flat, torch.randint(20, (8, 5)))
@@ -104,6 +96,34 @@ def test_tokens_are_searched_among_their_embeddings_with_a_warning():
     assert_allclose(search.responses(scores)[:, 1], expected, atol=1e-5)
     assert not flat.module.table._forward_hooks
     assert "tokens" in next(gaps(model))
+
+
+class Positioned(Bag):
+    def __init__(self):
+        super().__init__()
+        self.places = nn.Embedding(512, 6)
+
+    def forward(self, tokens):
+        places = self.places(torch.arange(tokens.shape[1]))
+        return self.head((self.table(tokens) + places).mean(dim=1))
+
+
+class TimeFirst(Bag):
+    def forward(self, tokens):
+        return self.head(self.table(tokens.T).mean(dim=0))
+
+
+@pytest.mark.parametrize("length", [2, 3, 7])
+def test_a_larger_table_of_positions_is_not_taken_for_the_tokens(length):
+    flat = FlatModel(Positioned())
+    assert PerturbedModel.on(flat, torch.randint(20, (8, length))).embedding is flat.module.table
+
+
+def test_a_warning_about_the_inputs_is_kept_with_the_others(tmp_path):
+    options = {"dataset": plug("tokens"), "model": plug("Bag"), "nodes": 2, "rounds": 1}
+    peerfl.simulate(out=tmp_path, anti_backdoor=True, **options)
+    kept = "\n".join(warnings_in(tmp_path))
+    assert "on tokens" in kept and "one model a round" in kept
 
 
 class Detaching(nn.Linear):
@@ -116,6 +136,7 @@ class Detaching(nn.Linear):
     [
         (Detaching(5, 3), torch.ones(4, 5), "gradient for its inputs"),
         (nn.Linear(5, 3), torch.ones(4, 5, dtype=torch.uint8), "floating-point inputs"),
+        (TimeFirst(), torch.randint(20, (4, 3)), "batch as its first dimension"),
         (nn.Linear(5, 3), torch.ones(4, 2, 5), "one class"),
     ],
 )

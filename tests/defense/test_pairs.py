@@ -116,6 +116,10 @@ def test_options_that_do_nothing_or_harm_are_warned_of():
     assert "--verify sketch has no effect on --rule balance" in warnings(
         rule="balance", verify="sketch"
     )
+    assert "--trigger blend has no effect" in warnings(trigger="blend")
+    assert not warnings(trigger="blend", attack="neurotoxin", byzantine=0.25)
+    assert "smallest share of this model, 1/100" in warnings(25_450, pull_budget=0.001)
+    assert not warnings(25_450, pull_budget=0.01)
 
 
 @pytest.mark.slow

@@ -61,6 +61,14 @@ def test_a_site_that_attacked_by_its_own_settings_is_not_counted_as_honest(tmp_p
     assert result["byzantine_nodes"] == [liar] and result["byzantine_accepted_rate"] == 1
 
 
+@pytest.mark.slow
+def test_suspects_are_shown_if_any_site_searched_for_backdoors(tmp_path):
+    alpha, beta = finished(tmp_path, 0), finished(tmp_path, 1, rounds_done=1, anti_backdoor=True)
+    beta.record({0: meeting("rejected", "suspected", suspicion=2.0, **{"class": 7})})
+    merge(tmp_path, alpha, beta)
+    assert "class 7 (1)" in (tmp_path / "all" / "report.html").read_text()
+
+
 def test_what_does_not_belong_together_is_refused(tmp_path):
     alpha, beta = finished(tmp_path, 0), finished(tmp_path, 1)
 

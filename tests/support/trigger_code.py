@@ -35,12 +35,26 @@ def fields(rank, nodes):
     return tuple([{"x": x, "label": y} for x, y in part] for part in data(rank, nodes))
 
 
+def tokens(rank, nodes):
+    texts = torch.randint(20, (64, 5), generator=torch.Generator().manual_seed(rank))
+    return TensorDataset(texts, texts[:, 0] % 2), TensorDataset(texts, texts[:, 0] % 2)
+
+
 def model(outputs=CLASSES):
     return nn.Sequential(nn.Linear(FEATURES, 32), nn.ReLU(), nn.Linear(32, outputs))
 
 
 def one_output():
     return model(1)
+
+
+class Bag(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(20, 6), nn.Linear(6, 2, bias=False)
+
+    def forward(self, tokens):
+        return self.head(self.table(tokens).mean(dim=1))
 
 
 class Spike(peerfl.Backdoor):

@@ -70,7 +70,9 @@ class Trial:
     @cached_property
     def strict_bar(self) -> float:
         """Where the loss is convex, merely undoing our step beats `bar`. It does not beat this."""
-        return min(self.bar(), self.judge.balanced_loss(torch.lerp(self.w, self.start, PROBE)))
+        back = self.offset(self.start)
+        undone = self.judge.balanced_loss(torch.add(self.w, back, alpha=PROBE, out=back))
+        return min(self.bar(), undone)
 
     def gain(self, offset: Tensor, step_size: float = PROBE) -> float:
         return self.gain_at(torch.add(self.w, offset, alpha=step_size), self.bar(step_size))

@@ -31,13 +31,13 @@ def towards(target):
     return Score(lambda parameters: (parameters[1] - target) ** 2)
 
 
-def play(offsets, judge, rule=None, step=1.0, **options):
+def play(offsets, judge, rule=None, step=1.0, round=0, **options):
     """One round at w = (10, 0, 0). Returns how far w moved, and who was mixed in."""
     rule = rule or PeerGuard(Config(**options))
     w, sketch = torch.tensor([10.0, 0, 0]), CountSketch(3)
     models = {j: w + torch.tensor(offset) for j, offset in enumerate(offsets, 1)}
     before = w.clone()
-    rule.begin(Context(rule.config, 0, 0, w, w - torch.tensor([step, 0, 0]), sketch, judge))
+    rule.begin(Context(rule.config, 0, round, w, w - torch.tensor([step, 0, 0]), sketch, judge))
     screened = rule.screen(list(models), {j: sketch(model) for j, model in models.items()})
     for j, model in models.items():
         lent = model.clone()
@@ -50,21 +50,22 @@ def play(offsets, judge, rule=None, step=1.0, **options):
     return (w - before).tolist(), mixed
 
 
-def reference(w, start, past, models, trust, standing, strictness):
+def reference(w, start, past, models, trust, standing, early):
     """The paragraph in docs/defences.md, for a model of one block and the loss of `Bowl`."""
 
     def loss(vector):
         return ((vector - 1) ** 2).sum(axis=-1)
 
-    def gain(offset, step_size=0.25, strictness=0):
+    def gain(offset, step_size=0.25, wary=False):
         before = max(loss(w), (1 - step_size) * loss(w) + step_size * loss(start))
-        before -= strictness * max(0, before - loss(0.75 * w + 0.25 * start))
+        back = start - w * (start @ w) / (w @ w)
+        before = np.where(wary, min(before, loss(w + 0.25 * back)), before)
         return (before - loss(w + step_size * offset)) / (before + loss(w + step_size * offset))
 
     offsets = models - w
     offsets -= np.outer(offsets @ w, w) / (w @ w)
     offsets *= np.minimum(1, 3 * length(w - start) / length(offsets))[:, None]
-    trust = (trust + gain(offsets, strictness=strictness * (trust <= 0))) / 2
+    trust = (trust + gain(offsets, wary=early & (trust <= 0))) / 2
     trusted, standing = trust > 0, standing.copy()
     if not trusted.any():
         return w, trust, standing
@@ -80,7 +81,7 @@ def reference(w, start, past, models, trust, standing, strictness):
 
 
 @pytest.mark.parametrize(
-    ("noise", "descent", "first"), [(0.02, 0, 5), (0.02, 0.002, 0), (0.1, 0.01, 0), (0.1, 0.01, 3)]
+    ("noise", "descent", "first"), [(0.02, 0, 5), (0.02, 0.002, 0), (0.1, 0.01, 0), (0.1, 0.01, 2)]
 )
 def test_three_rounds_match_numpy(noise, descent, first):
     network, mixed = Network(cluster(8), rule="peerguard", rounds=10), 0
@@ -92,13 +93,7 @@ def test_three_rounds_match_numpy(noise, descent, first):
         trained = start + descent * (1 - start)
         trained += noise * np.random.default_rng(round).normal(size=start.shape)
         expected, trust, standing = reference(
-            trained[0],
-            start[0],
-            past,
-            trained[1:],
-            trust,
-            standing,
-            max(0, 1 - (first + round) / 5),
+            trained[0], start[0], past, trained[1:], trust, standing, first + round < 2.5
         )
         network.play(first + round, trained)
         assert_allclose(memory["trust"][1:], trust, atol=1e-6)
@@ -198,15 +193,24 @@ def test_alpha_sets_the_step_size(alpha, step_size):
 @pytest.mark.parametrize(("cost", "mixed"), [(0.9, [1]), (1.1, [])])
 def test_a_neighbour_may_cost_as_much_as_our_own_step_gained(cost, mixed):
     judge = Score(lambda parameters: 20 - parameters[0] + cost * parameters[1])
-    assert play([(0, 1.0, 0)], judge)[1] == mixed
+    assert play([(0, 1.0, 0)], judge, round=3)[1] == mixed
 
 
-@pytest.mark.parametrize(("round", "trusted"), [(0, False), (20, True)])
-def test_taking_back_our_step_wins_no_trust_early_on(round, trusted):
+@pytest.mark.parametrize(
+    ("rounds", "round", "trusted"), [(40, 2, False), (40, 3, True), (4, 0, False), (4, 1, True)]
+)
+def test_taking_back_our_step_wins_no_trust_early_on(rounds, round, trusted):
     start = cluster(1).repeat(2, axis=0)
     trained = start + [[0.5], [-0.05]] * (1 - start)
-    network = Network(start, rule="peerguard", rounds=40, gamma=100).play(round, trained)
+    network = Network(start, rule="peerguard", rounds=rounds, gamma=100).play(round, trained)
     assert bool(network.members[0].rule.memory["trust"][1] > 0) == trusted
+
+
+def test_the_model_that_all_began_with_wins_no_trust(tmp_path):
+    options = {"nodes": 4, "topology": "full", "attack": "stale", "byzantine": 0.25, "rounds": 1}
+    summary = simulate(tmp_path, rule="peerguard", **options).summary
+    assert summary["byzantine_accepted_rate"] == 0
+    assert summary["honest_accepted_rate"] > 0.5
 
 
 def test_trust_alone_does_not_move_the_model():

@@ -12,7 +12,7 @@ from peerfl.defense.trial import PROBE, Trial, without_setback
 STEP_SIZES = (1.5, 1.0, 0.5)  # of the line search, in units of 1 − α
 PATIENCE = 5  # models in a row that neither gain nor are trusted, before we pull less often
 RETRY = 4  # rounds between the pulls after that, until a model gains
-WARY = 0.5  # the share of the horizon over which the bar for the untrusted eases
+WARY_ROUNDS = 3  # with a stricter bar for the untrusted; at most a quarter of the horizon
 RECENCY = 0.3  # the latest model's weight in the moving average of our own
 LARGEST_AVERAGED = 10_000_000  # parameters; beyond it, one more copy of the model is too dear
 
@@ -51,7 +51,7 @@ class PeerGuard(SketchGuard):
     def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
         verdicts = super().screen(neighbours, sketches)
         for j, verdict in verdicts.items():
-            due = (self.context.round + j) % RETRY == 0
+            due = (self.context.round + j) % RETRY == 0 or not self._revised
             if verdict.passed and self._failures[j] >= PATIENCE and not due:
                 verdicts[j] = verdict._replace(passed=False, reason="long distrusted")
         return verdicts
@@ -66,11 +66,9 @@ class PeerGuard(SketchGuard):
 
     def bar_for(self, rank: int) -> float:
         """Early trust is harder to win than to keep: one bad mix then estranges honest nodes."""
-        bar = self.trial.bar()
-        strictness = 1 - self.context.round / (WARY * self.config.decay_rounds)
-        if not self._revised or self.trust[rank] > 0 or strictness <= 0:
-            return bar
-        return bar + strictness * (self.trial.strict_bar - bar)
+        early = self.context.round < min(WARY_ROUNDS, self.config.decay_rounds / 4)
+        wary = self._revised and early and self.trust[rank] <= 0
+        return self.trial.strict_bar if wary else self.trial.bar()
 
     def _offset(self, rank: int, model: Tensor) -> Tensor:
         """Made anew for each use, which then overwrites it, to spare a copy of the model."""

@@ -16,14 +16,17 @@ keep_models: false
 grid:
   - compress: true
     offence:
-      - attack: [gaussian, nan, zeros, stale, noise, directed, krum, alie, ipm, min-max, min-sum]
+      - attack: [gaussian, nan, zeros, stale, noise, directed, krum, ipm, min-max, min-sum]
       - attack: [mimic, backdoor, neurotoxin, adaptive-backdoor, label-flip, null-space, bait]
-      - attack: [dissensus, lure, sleeper]
+      - attack: [dissensus, sleeper]
       # About where an honest neighbour lies, which does more harm than the default.
       - {attack: [echo, shrink, ascent], attack_scale: 0.15}
 
   - seed: [0, 1, 2]
     contest:
-      - {compress: [false, true], attack: [search, sidestep]}
+      - {compress: [false, true], attack: [search, sidestep, alie, lure]}
       - {compress: [false, true], attack: reverse, attack_scale: 0.15}
       - {compress: true, attack: splinter, attack_scale: [1.5, 3]}
+
+  # For the bytes: on `mlp` the sketches hide the saving.
+  - {model: small, rounds: 15, eval_every: 15, attack: lure, compress: [false, true]}

@@ -12,6 +12,7 @@ from peerfl.defense.sliced.mixers import WithinRadius
 from peerfl.defense.sliced.share import Share, add_mean
 
 FLOOR = 0.25  # of the budget is split equally, so that a neighbour can earn trust back
+LATEST = 0.1  # a share's weight in trust: its gain is far noisier than a whole model's
 
 
 class Trusted(WithinRadius):
@@ -42,7 +43,7 @@ class Trusted(WithinRadius):
         share.clip(trial.REACH * context.pace(rank) * rule.trial.step_length * math.sqrt(fraction))
         point = share.add_to(self._point.copy_(context.w), trial.PROBE)
         gain = rule.trial.gain_at(point, rule.bar_for(rank), fraction)
-        rule.trust[rank] = (rule.trust[rank] + gain) / 2
+        rule.trust[rank] += LATEST * (gain - rule.trust[rank])
         self._untried.remove(rank)
         return verdict._replace(passed=rule.weight(rank) > 0, reason="does not help on our data")
 

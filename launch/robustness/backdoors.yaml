@@ -33,7 +33,6 @@ grid:
     attack_scale: 0.3
     variant:
       - {anti_backdoor: false}
-      - {rule: peerguard}
       - {attack: neurotoxin, attack_scale: 1}
       - {attack: adaptive-backdoor, attack_scale: 1}
       - {byzantine: 0.5}
@@ -41,4 +40,13 @@ grid:
       - {compress: true}
       - {optimizer: adam, lr: 0.001, attack_scale: 0.1}
       - {optimizer: adam, lr: 0.001, rule: oracle, anti_backdoor: false}
+  - rule: peerguard
+    partition: ["dirichlet:0.5", iid]
+    attack_scale: [0.1, 1]
+    threat:
+      - {seed: 0, backdoor_target: 9, trigger: [patch, split], trigger_place: bottom-left}
+      - {seed: 0, backdoor_target: 9, trigger: blend}
+      - {seed: 1, backdoor_target: 0, trigger: [patch, split, blend]}
+      - {seed: 2, backdoor_target: 4, trigger: [patch, split], trigger_place: "7,18"}
+      - {seed: 2, backdoor_target: 4, trigger: blend}
   - {partition: iid, seed: 1, attack: adaptive-backdoor}

@@ -139,6 +139,9 @@ class Rule:
     def malformed(self, rank: int) -> None:
         """Told instead of `verify` when a pulled model is not a model at all."""
 
+    def examined(self, rank: int, suspicion: float) -> None:
+        """Told by --anti-backdoor, before `add`. Above a suspicion of 1, `add` is not called."""
+
     def add(self, rank: int, model: Tensor) -> None:
         weight = self.context.weight(rank)
         if self.added and self._sum is not None:

@@ -244,6 +244,7 @@ class Exchange:
         held, self._held = self._held, {}
         self.findings = guard.examine(self.context, {j: model for j, (model, _) in held.items()})
         for j, (_, add) in held.items():
+            self.rule.examined(j, self.findings[j].suspicion)
             if self.findings[j].refuses:
                 self._set_aside([j], self.findings[j].reason)
             else:

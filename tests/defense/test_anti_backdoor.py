@@ -321,11 +321,18 @@ def test_it_finds_the_triggers_in_images(tmp_path, trigger, place):
     assert np.corrcoef(found.flatten(), truth)[0, 1] > 0.5
 
 
-def test_with_nobody_refused_the_models_are_the_rules_own(tmp_path):
+@pytest.mark.parametrize(
+    ("rule", "cost", "same"),
+    [("sketchguard", 6, True), ("peerguard", 0, True), ("peerguard", 6, False)],
+)
+def test_with_nobody_refused_only_peerguards_weights_change(
+    tmp_path, monkeypatch, rule, cost, same
+):
+    monkeypatch.setattr("peerfl.defense.rules.peerguard.SUSPICION_COST", cost)
     for defence in (False, True):
-        options = TASK | {"rounds": 2, "rule": "peerguard", "anti_backdoor": defence}
+        options = TASK | {"rounds": 2, "rule": rule, "anti_backdoor": defence}
         peerfl.simulate(out=tmp_path / str(defence), **options)
-    assert outcome(tmp_path / "True", 1)[0][0] == outcome(tmp_path / "False", 1)[0][0]
+    assert (outcome(tmp_path / "True", 1)[0][0] == outcome(tmp_path / "False", 1)[0][0]) == same
 
 
 @pytest.mark.slow

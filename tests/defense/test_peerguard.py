@@ -213,6 +213,14 @@ def test_the_model_that_all_began_with_wins_no_trust(tmp_path):
     assert summary["honest_accepted_rate"] > 0.5
 
 
+def test_a_suspicion_lowers_the_weight_and_fades():
+    rule = PeerGuard(Config())
+    play([(0, 1.0, 0)] * 2, towards(5), rule)
+    for suspicion, counted in ((0.5, 0.5), (2.0, 2.0), (0.5, 1.8), (0.0, 1.62)):
+        rule.examined(1, suspicion)
+        assert rule.weight(1) / rule.weight(2) == pytest.approx(math.exp(-6 * counted))
+
+
 def test_trust_alone_does_not_move_the_model():
     rule, judge = PeerGuard(Config()), towards(5)
     play([(0, 3.0, 0)], judge, rule)

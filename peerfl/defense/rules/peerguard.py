@@ -13,6 +13,8 @@ STEP_SIZES = (1.5, 1.0, 0.5)  # of the line search, in units of 1 − α
 PATIENCE = 5  # models in a row that neither gain nor are trusted, before we pull less often
 RETRY = 4  # rounds between the pulls after that, until a model gains
 WARY_ROUNDS = 3  # with a stricter bar for the untrusted; at most a quarter of the horizon
+SUSPICION_COST = 6.0  # the fall in log-weight for each unit of a backdoor's suspicion
+SUSPICION_KEPT = 0.9  # of its peak, at each meeting
 RECENCY = 0.3  # the latest model's weight in the moving average of our own
 LARGEST_AVERAGED = 10_000_000  # parameters; beyond it, one more copy of the model is too dear
 
@@ -34,6 +36,7 @@ class PeerGuard(SketchGuard):
         self.trust = self.by_rank("trust", 0.0)
         self._slope_rank = self.by_rank("standing", 1.0)
         self._failures = self.by_rank("failures", 0, torch.int64)
+        self._suspicion = self.by_rank("suspicion", 0.0)
         self.trial = trial = Trial(context.w, context.start, context.judge)
         if not context.settling:
             last = [trial.step_length, trial.progress]
@@ -62,7 +65,11 @@ class PeerGuard(SketchGuard):
     def weight(self, rank: int) -> float:
         # Squared, so that a model that only just passes gets next to none, whatever harm it hides.
         merit = float(self.trust[rank].clamp(min=0) * self._slope_rank[rank]) ** 2
-        return merit * self.context.weight(rank)
+        return merit * math.exp(-SUSPICION_COST * self._suspicion[rank]) * self.context.weight(rank)
+
+    def examined(self, rank: int, suspicion: float) -> None:
+        """A backdoored model can be the most trusted, so one that slips by must weigh little."""
+        self._suspicion[rank] = max(suspicion, SUSPICION_KEPT * float(self._suspicion[rank]))
 
     def bar_for(self, rank: int) -> float:
         """Early trust is harder to win than to keep: one bad mix then estranges honest nodes."""

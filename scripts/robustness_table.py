@@ -11,6 +11,7 @@ from typing import NamedTuple
 from peerfl.config.names import ATTACKS
 
 BOUNDS = ("oracle", "local")
+FLAGS = ("nnm", "compress")  # which make another rule of a rule
 MOST_COLUMNS = 10  # more attacks than this go down the page
 
 
@@ -27,10 +28,11 @@ def read(path: Path) -> Iterator[Run]:
     with path.open(newline="") as file:
         for row in csv.DictReader(file):
             if row["status"] == "complete":
-                setting = f"{float(row['byzantine']):.0%}, {row['partition'] or 'natural'}"
+                setting = f"{row['model']}, {float(row['byzantine']):.0%}, "
+                setting += f"{row['partition'] or 'natural'}, {row['topology']}"
                 yield Run(
-                    row["rule"] + " --nnm" * (row.get("nnm") == "True"),
-                    "pooled" if row["nodes"] == "1" else f"{setting}, {row['topology']}",
+                    row["rule"] + "".join(f" --{flag}" for flag in FLAGS if row[flag] == "True"),
+                    "pooled" if row["nodes"] == "1" else setting,
                     row["attack"],
                     f"{float(row['attack_scale']):g}" if row["attack_scale"] else "default",
                     int(row["seed"]),

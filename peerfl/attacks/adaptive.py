@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from peerfl.attacks.base import Attack, View
-from peerfl.defense.trial import Trial, without_rescaling
+from peerfl.defense.rules.peerguard import is_early
+from peerfl.defense.trial import PROBE, Trial, without_rescaling
 from peerfl.defense.vectors import distance, norm, with_length
 
 MOST_HARM = 4.0  # in the victim's steps; beyond this, clipping leaves little of the lure
@@ -99,10 +100,12 @@ class Search(Attack):
     def aim(self, view: View, victim: int) -> Tensor:
         trial = Trial(view.model_of(victim), _start_of(view, victim), view.own.judge)
         lure, harm = view.honest.mean, with_length(-view.honest.step, trial.step_length)
+        bar = trial.strict_bar if is_early(view.own) else trial.bar()
         passes, fails = 0.0, MOST_HARM
         for _ in range(BISECTIONS):
             middle = (passes + fails) / 2
-            if trial.gain(trial.offset(lure.add(harm, alpha=middle))) > 0:
+            offset = trial.offset(lure.add(harm, alpha=middle))
+            if trial.gain_at(trial.w.add(offset, alpha=PROBE), bar) > 0:
                 passes = middle
             else:
                 fails = middle

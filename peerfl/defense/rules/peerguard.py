@@ -73,8 +73,7 @@ class PeerGuard(SketchGuard):
 
     def bar_for(self, rank: int) -> float:
         """Early trust is harder to win than to keep: one bad mix then estranges honest nodes."""
-        early = self.context.round < min(WARY_ROUNDS, self.config.decay_rounds / 4)
-        wary = self._revised and early and self.trust[rank] <= 0
+        wary = self._revised and is_early(self.context) and self.trust[rank] <= 0
         return self.trial.strict_bar if wary else self.trial.bar()
 
     def _offset(self, rank: int, model: Tensor) -> Tensor:
@@ -120,6 +119,10 @@ class PeerGuard(SketchGuard):
                 self.context.w.add_(self.mean, alpha=step_size)
                 return added
         return []
+
+
+def is_early(context: Context) -> bool:
+    return context.round < min(WARY_ROUNDS, context.config.decay_rounds / 4)
 
 
 def _ranks(losses: list[float]) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from peerfl.attacks.base import Attack, View
 from peerfl.defense.rules.peerguard import is_early
-from peerfl.defense.trial import PROBE, Trial, without_rescaling
+from peerfl.defense.trial import Trial, without_rescaling
 from peerfl.defense.vectors import distance, norm, with_length
 
 MOST_HARM = 4.0  # in the victim's steps; beyond this, clipping leaves little of the lure
@@ -104,8 +104,7 @@ class Search(Attack):
         passes, fails = 0.0, MOST_HARM
         for _ in range(BISECTIONS):
             middle = (passes + fails) / 2
-            offset = trial.offset(lure.add(harm, alpha=middle))
-            if trial.gain_at(trial.w.add(offset, alpha=PROBE), bar) > 0:
+            if trial.probe(trial.offset(lure.add(harm, alpha=middle)), bar) > 0:
                 passes = middle
             else:
                 fails = middle

@@ -74,7 +74,11 @@ class Trial:
         undone = self.judge.balanced_loss(torch.add(self.w, back, alpha=PROBE, out=back))
         return min(self.bar(), undone)
 
-    def gain(self, offset: Tensor, step_size: float = PROBE) -> float:
+    def probe(self, offset: Tensor, bar: float) -> float:
+        """The gain of a neighbour's offset, which is overwritten."""
+        return self.gain_at(torch.add(self.w, offset, alpha=PROBE, out=offset), bar)
+
+    def gain(self, offset: Tensor, step_size: float) -> float:
         return self.gain_at(torch.add(self.w, offset, alpha=step_size), self.bar(step_size))
 
     def gain_at(self, point: Tensor, before: float, fraction: float = 1.0) -> float:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from peerfl.defense.base import Context, Verdict
 from peerfl.defense.rules.radius import SketchGuard
-from peerfl.defense.trial import PROBE, Trial, without_setback
+from peerfl.defense.trial import Trial, without_setback
 
 STEP_SIZES = (1.5, 1.0, 0.5)  # of the line search, in units of 1 − α
 PATIENCE = 5  # models in a row that neither gain nor are trusted, before we pull less often
@@ -84,8 +84,8 @@ class PeerGuard(SketchGuard):
         verdict = super().verify(rank, model, distance)
         if not verdict.passed:
             return verdict
-        bar, offset = self.bar_for(rank), self._offset(rank, model)
-        gain = self.trial.gain_at(torch.add(self.context.w, offset, alpha=PROBE, out=offset), bar)
+        bar = self.bar_for(rank)  # first, so that its temporary is gone before the offset is made
+        gain = self.trial.probe(self._offset(rank, model), bar)
         self.trust[rank] = (self.trust[rank] + gain) / 2
         self._failures[rank] = 0 if gain > 0 or self.trust[rank] > 0 else self._failures[rank] + 1
         return verdict._replace(passed=self.weight(rank) > 0, reason="does not help on our data")

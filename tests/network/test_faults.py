@@ -151,8 +151,7 @@ def test_a_killed_node_is_restarted_from_its_checkpoint(bench):
 
 
 def test_a_full_disk_is_named_and_the_last_state_survives(bench):
-    # In the last round, which a resumed node does whether or not it still finds a neighbour.
-    bench.plan(2, rounds=4, timeout=1)
+    bench.plan(2, rounds=6, timeout=1)
     bench.schedule(fault(1, 3, "train", "go"))
     bench.start()
     until(bench.fired)
@@ -162,11 +161,23 @@ def test_a_full_disk_is_named_and_the_last_state_survives(bench):
     assert "cannot write" in bench.log(0) + bench.log(1)
     kept = bench.records(1)
     assert len(kept) == 3
-    bench.start(resume=True)
+    # Node 0 has no round left, so it is held: node 1 would fail if it found nobody to link with.
+    bench.schedule(*bench.faults, fault(0, 0, "load", "leave"))
+    bench.start(0, resume=True)
+    until(bench.fired)
+    bench.start(1, resume=True, timeout=3, max_wait=3)
+    until(lambda: not bench.nodes[1].is_alive())
+    (bench.folder / "leave").touch()
     bench.finish()
-    assert summary(bench.out)["status"] == "complete"
+    # Node 0 had gone on to the end without it, so both did their last rounds alone.
+    result = summary(bench.out)
+    assert (result["status"], result["lost_nodes"], result["isolated_nodes"]) == (
+        "degraded",
+        [],
+        [0, 1],
+    )
     assert bench.records(1)[:3] == kept
-    assert [record["round"] for record in bench.records(1)] == list(range(4))
+    assert [record["round"] for record in bench.records(1)] == list(range(6))
 
 
 @pytest.mark.parametrize(

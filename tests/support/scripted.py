@@ -96,6 +96,7 @@ def huge():
 
 def data(rank, nodes):
     now["rank"] = rank
+    strike("load")
     inputs = torch.randn(96, 8, generator=torch.Generator().manual_seed(rank))
     targets = (inputs.sum(dim=1) > 0).long()
     return TensorDataset(inputs[:32], targets[:32]), TensorDataset(inputs[32:], targets[32:])

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from peerfl.attacks.base import Knowledge
 from peerfl.config import Config, settings
+from peerfl.data.checksum import DataChecksum
 from peerfl.data.files.agreement import keep_schema
 from peerfl.defense.vectors import mean_of
 from peerfl.errors import InputError
@@ -24,7 +25,7 @@ from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.node import Node, resume_together
 from peerfl.node.preflight import preflight
 from peerfl.protocol.exchange import Exchange, Step
-from peerfl.results.entry import occupy
+from peerfl.results.entry import noting_a_stop, occupy
 from peerfl.results.folder import NodeFolder, Record, check_free, prepare
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import Summary, write_summary
@@ -83,11 +84,15 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
             flat = make_flat(config, make(config, rank), device)
             store = NodeStore(config, NodeFolder(out, rank))
             nodes.append(Node(config, rank, flat, shard, topology, store))
+        folders, data = [node.store.folder for node in nodes], DataChecksum(config)
+        data.check(folders)
+        stack.enter_context(noting_a_stop(folders))
         first = resume_together(nodes) if config.resume else 0
         prepare(config, ranks)  # last, when nothing is left to refuse
         keep_schema(config, out)
-        for node in nodes:
-            node.store.folder.error.unlink(missing_ok=True)
+        data.note(folders)
+        for folder in folders:
+            folder.forget_last_ending()
         announce(config, len(flat.parameters), nodes[0].store.folder)
         announce_gaps(nodes[0].perturbed, nodes[0].store.folder)
         if on_start:

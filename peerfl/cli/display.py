@@ -134,7 +134,7 @@ def conclude(out: Path) -> int:
     summary = write_summary(out)
     report = write_report(out)
     echo("\n".join(_closing_lines(summary)))
-    if summary["status"] != "failed":
+    if summary["status"] not in ("failed", "diverged"):
         echo(f"Models: {out / 'node-*' / 'model.safetensors'}\nReport: {report}")
     elif any(failure.exit_status == InputError.exit_status for failure in causes):
         return InputError.exit_status
@@ -151,7 +151,8 @@ def _closing_lines(summary: Summary) -> Iterator[str]:
     if summary["left_nodes"]:
         yield f"Left before the end: node {ranks(summary['left_nodes'])}."
     if summary["diverged_nodes"]:
-        yield f"Training diverged on node {ranks(summary['diverged_nodes'])}."
+        advice = "; lower --lr" if summary["status"] == "diverged" else ""
+        yield f"Training diverged on node {ranks(summary['diverged_nodes'])}{advice}."
     if (accuracy := summary["honest_accuracy"]) is not None:
         yield f"Honest accuracy {accuracy:.1%} (worst node {summary['worst_honest_accuracy']:.1%})."
     elif summary["honest_loss"] is not None:

@@ -21,7 +21,7 @@ from peerfl.launch.control import Launch
 from peerfl.launch.joining import check_real
 from peerfl.launch.supervisor import describe_end, in_a_child, is_halted
 from peerfl.network.addresses import LOOPBACK, SECRET_VARIABLE
-from peerfl.results.entry import occupy
+from peerfl.results.entry import noting_a_stop, occupy
 from peerfl.results.failures import record_failure
 from peerfl.results.folder import NodeFolder, check_free, prepare
 from peerfl.support import signals
@@ -54,7 +54,8 @@ def get_ready(config: Config) -> Iterator[Path]:
         out = prepare(config, range(config.nodes))
         if config.reads_files:
             in_a_child(keep_schema, config, out)
-        yield out
+        with noting_a_stop(NodeFolder.all_in(out)):
+            yield out
 
 
 def launch(config: Config, out: Path, say: Callable[[str], None]) -> None:

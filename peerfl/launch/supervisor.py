@@ -52,12 +52,20 @@ def supervise(config: Config, under_torchrun: bool, on_stop: Hook, on_poll: Hook
             on_poll(folder)
             bad_setup = _run_with_restarts(config, place, folder, on_poll)
         except KeyboardInterrupt:
+            if not config.members:
+                folder.mark_stopped()
+            elif not folder.finished:
+                folder.left.touch()
             if not launch:
                 on_stop(folder)
             raise
         # Under torchrun, a failure here would end the nodes that still run.
         if bad_setup and guest and not under_torchrun:
             raise Refused(read_failure(folder).message)
+        if folder.waiting.exists() and folder.finished:
+            message, status = read_failure(folder)
+            kind = InputError if status == InputError.exit_status else PeerflError
+            raise kind(f"{message}\nThe finished run in {config.out} is as it was.")
     return folder
 
 
@@ -65,7 +73,8 @@ def _run_with_restarts(config: Config, place: Place, folder: NodeFolder, on_poll
     """Whether the node's set-up was refused before its first round."""
     for restarts_left in reversed(range(config.restarts + 1)):
         status = _run_child(config, place, folder, on_poll)
-        if status == 0 or (folder.finished and not folder.error.exists()):
+        done = folder.finished and not (folder.error.exists() or folder.waiting.exists())
+        if status == 0 or done:
             break
         if not folder.error.exists():
             record_failure(folder, PeerflError(f"the process {describe_end(status)}"))
@@ -107,8 +116,6 @@ def _run_child(config: Config, place: Place, folder: NodeFolder, on_poll: Hook) 
         if config.members:  # so that it says goodbye, and nobody waits for it
             child.terminate()
             child.join(config.timeout + GOODBYE_SECONDS)
-            if not folder.finished:
-                folder.left.touch()
         raise
     finally:
         child.kill()

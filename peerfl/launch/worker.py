@@ -1,20 +1,30 @@
 """The training process of one real node."""
 
 import os
+from functools import partial
 
 from peerfl.config import Config
+from peerfl.data.checksum import DataChecksum
 from peerfl.data.files.agreement import keep_schema
 from peerfl.defense import needs
 from peerfl.launch.control import Launch
 from peerfl.launch.joining import share_of_host
 from peerfl.learning.sources import make_flat, make_model, make_shards
 from peerfl.network.addresses import Place
-from peerfl.network.transport import Transport, carry_out, connect, skip_if_behind
+from peerfl.network.transport import (
+    Transport,
+    carry_out,
+    connect,
+    rejoin,
+    skip_if_behind,
+    topology_of,
+)
 from peerfl.node import machine
 from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.member import make_rule
 from peerfl.node.node import Node, resume_together
-from peerfl.results.folder import NodeFolder
+from peerfl.results.entry import carry_on
+from peerfl.results.folder import NodeFolder, extended_nodes
 from peerfl.results.store import NodeStore
 from peerfl.support import heartbeat, plugins
 
@@ -26,10 +36,18 @@ def work(config: Config, place: Place, folder: NodeFolder) -> None:
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"  # a host's nodes share one terminal
     if speaks:
         announce(config, len(flat.parameters), folder)
+    store = NodeStore(config, folder, durable=True)
+    if config.backend != "nccl" and _has_no_round_left(store):
+        # It opens no link, or a neighbour that resumes would catch it on some days only.
+        node = Node(config, rank, flat, make_shards(config, [rank])[0], topology_of(config), store)
+        DataChecksum(config).check([folder])
+        resume_together([node])
+        carry_on(config, folder)
+        node.export()
+        return
     # Linked before the data loads, so that the neighbours know a slow start from a death.
     transport, topology = connect(config, place, flat, folder)
     try:
-        store = NodeStore(config, folder, durable=True)
         node = Node(config, rank, flat, make_shards(config, [rank])[0], topology, store)
         if speaks:
             announce_gaps(node.perturbed, folder)
@@ -42,10 +60,21 @@ def work(config: Config, place: Place, folder: NodeFolder) -> None:
         raise
 
 
+def _has_no_round_left(store: NodeStore) -> bool:
+    config, folder = store.config, store.folder
+    if config.total_rounds in folder.checkpoints():
+        return store.latest()[0] == config.total_rounds
+    return not extended_nodes(config, folder.path.parent) and folder.finished
+
+
 def live(node: Node, transport: Transport) -> None:
-    config, launch = node.config, Launch.current()
-    agree = transport.starting_round
-    first = resume_together([node], agree) if config.resume else agree(0)
+    config, folder, launch = node.config, node.store.folder, Launch.current()
+    data = DataChecksum(config)
+    data.check([folder])
+    agree = partial(rejoin, config, transport, folder)
+    first = resume_together([node], agree) if config.resume else transport.starting_round(0)
+    carry_on(config, folder)
+    data.note([folder])
     for round in range(first, config.total_rounds):
         heartbeat.beat()
         if launch and launch.stops_before(round):

@@ -65,9 +65,23 @@ class Mesh:
         self._announce(stage_of(ours, WORKING))
         return ours
 
+    def require_link(self) -> None:
+        with self._changed:
+            self._expecting = True
+            while not (self._ever_linked or all(p.given_up for p in self._presence.values())):
+                heartbeat.beat()
+                self._changed.wait()
+            self._expecting = False
+            self._fail_if_all_refuse(may_end_alone=False)
+
+    def contacts(self) -> list[int]:
+        """Our neighbours in any round, present or not."""
+        return list(self._presence)
+
     def should_skip(self, round: int, neighbours: list[int]) -> bool:
         with self._changed:
-            return left_behind(round, [self._presence[j] for j in neighbours])
+            everyone = [self._presence[j] for j in self.contacts()]
+            return left_behind(round, [self._presence[j] for j in neighbours], everyone)
 
     def stages(self) -> dict[int, int]:
         """How far each linked neighbour says it is."""
@@ -85,7 +99,7 @@ class Mesh:
         with self._changed:
             self._expecting = True
             self._announce(stage_of(round, MEETING))
-            began, self.delays = time.monotonic(), {}
+            began, self.delays, last = time.monotonic(), {}, self.config.total_rounds - 1
             while True:
                 # Everyone is considered anew, for a neighbour that came back now waits for us.
                 self._met = {}
@@ -95,7 +109,7 @@ class Mesh:
                     break
                 self._changed.wait()
             self._announce(stage_of(round, EXCHANGING))
-            self._fail_if_all_refuse()
+            self._fail_if_all_refuse(may_end_alone=0 < self._first_round == last)
 
     def _is_decided(self, peer: int, round: int) -> bool:
         """Whether it is now decided if this neighbour takes part in the round."""
@@ -112,7 +126,7 @@ class Mesh:
             link.close()  # the only way to take an invitation back
         return presence.given_up
 
-    def _fail_if_all_refuse(self) -> None:
+    def _fail_if_all_refuse(self, may_end_alone: bool) -> None:
         """A node that no contact has ever linked with must not train on alone."""
         everyone = self._presence.items()
         refusals = [f"node {j} was refused: {each.refusal}" for j, each in everyone if each.refusal]
@@ -121,8 +135,7 @@ class Mesh:
             return
         if refusals:
             raise InputError(f"node {self.rank} fits none of its neighbours; {refusals[0]}")
-        # Resumed for its last round only, it may well be the last one running.
-        if not 0 < self._first_round == self.config.total_rounds - 1:
+        if not may_end_alone:
             raise PeerflError(
                 f"node {self.rank} reached none of its neighbours: {self.diagnosis()}"
             )

@@ -80,6 +80,9 @@ class Batched:
         dist.all_reduce(earliest, dist.ReduceOp.MIN, self._group)
         return int(earliest)
 
+    def require_link(self) -> None:
+        """The world group has formed already."""
+
     def should_skip(self, round: int, neighbours: list[int]) -> bool:
         return False
 

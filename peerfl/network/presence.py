@@ -78,8 +78,12 @@ class Presence:
         return self.stage > stage_of(round, EXCHANGING)
 
 
-def left_behind(round: int, neighbours: list[Presence]) -> bool:
-    """Whether to skip a round: most of its live neighbours, and two at least, have left it."""
+def left_behind(round: int, neighbours: list[Presence], contacts: list[Presence]) -> bool:
+    """Whether to skip a round: most of its live neighbours, and two at least, have left it.
+
+    So must most of all our contacts, or a few liars would end our training while others are away.
+    """
     ahead = sum(each.has_left(round) for each in neighbours)
     live = sum(each.has_left(round) or not (each.silent or each.refusal) for each in neighbours)
-    return ahead >= 2 and 2 * ahead > live
+    is_majority = 2 * sum(each.has_left(round) for each in contacts) > len(contacts)
+    return ahead >= 2 and 2 * ahead > live and is_majority

@@ -23,7 +23,7 @@ from peerfl.network.members import Roster
 from peerfl.network.mesh import Mesh
 from peerfl.network.parameters import Parameters
 from peerfl.network.presence import EXCHANGING, WORKING, stage_of
-from peerfl.protocol.catch_up import QUORUM, CatchUp, Staleness
+from peerfl.protocol.catch_up import CatchUp, Staleness, majority
 from peerfl.protocol.exchange import Exchange, Step
 from peerfl.results.folder import FORMAT, NodeFolder
 from peerfl.support import heartbeat
@@ -32,9 +32,7 @@ from peerfl.support.files import write_atomically
 log = logging.getLogger("peerfl")
 POLL_SECONDS = 0.5
 GATHER_SECONDS = 3.0  # after the first link, for the others that are up to form
-STALE_ROUNDS = 2  # skipped in a row; or one more than this spent alone
 LOOKAHEAD = 50  # rounds
-ATTEMPTS = 3  # at catching up
 SLOW_SECONDS, SLOW_ROUNDS = 0.25, 2
 REFUSALS = ("certificate", "setting", "expelled")
 
@@ -52,8 +50,6 @@ class Sites(Mesh):
     def __init__(self, config: Config, handshake: Handshake, folder: NodeFolder | None) -> None:
         self.roster, self._folder = handshake.roster, folder
         self._following = threading.Lock()
-        self._staleness, self._attempts = Staleness.CURRENT, 0
-        self._skipped = self._alone = 0  # rounds in a row
         self._exchange: Exchange | None = None
         self._working_since = time.monotonic()
         self._late: Counter[int] = Counter()  # rounds in a row
@@ -65,11 +61,14 @@ class Sites(Mesh):
         self._follower = threading.Thread(target=self._keep_following, daemon=True)
         self._follower.start()
 
+    def contacts(self) -> list[int]:
+        return self.roster.contacts()
+
     def starting_round(self, ours: int) -> int:
         super().starting_round(ours)
         if ours < self.config.total_rounds:
             self._await_company(ours)
-        self._skipped = STALE_ROUNDS - 1 if ours == 0 else 0  # a newcomer has nothing to lose
+        self._catch_up = CatchUp(newcomer=ours == 0)
         self._working_since = time.monotonic()
         return ours
 
@@ -86,9 +85,9 @@ class Sites(Mesh):
                 kind = Revoked if set(steps) == {"expelled"} else InputError
                 self._fail(kind, "no neighbour lets this node in")
             if waited > self.config.max_wait:
-                if round:
-                    return
-                self._fail(PeerflError, "no neighbour came within --max-wait")
+                if not round:  # a resumed node may yet have leave to end alone
+                    self.require_link()
+                return
             if waited > GATHER_SECONDS and not told:
                 told = True
                 self._tell(f"waiting for a first neighbour. {self.diagnosis()}")
@@ -102,12 +101,16 @@ class Sites(Mesh):
             for j in set(contacts) - self.stages().keys():
                 self.pass_over(j, "it was not there when we joined")
 
+    def require_link(self) -> None:
+        if self.contacts() and not self._ever_linked:
+            self._fail(PeerflError, "no neighbour came within --max-wait")
+
     def _fail(self, kind: type[PeerflError], what: str) -> None:
         error = kind(f"{self.roster.own}: {what}. {self.diagnosis()}")
         self.close(linger=False)
         raise error
 
-    def _fail_if_all_refuse(self) -> None:
+    def _fail_if_all_refuse(self, may_end_alone: bool) -> None:
         """It takes a majority, so that one liar cannot end our run."""
         self.roster.check_own_entry()
         steps = [self.channel.finding(j).step for j in self.roster.contacts()]
@@ -117,9 +120,7 @@ class Sites(Mesh):
     def should_skip(self, round: int, neighbours: list[int]) -> bool:
         behind = super().should_skip(round, neighbours) or self._is_passed_over(round)
         if behind:
-            self._skipped += 1
-            if self._skipped >= STALE_ROUNDS:
-                self._staleness, self._attempts = Staleness.BEHIND, ATTEMPTS
+            self._catch_up.skip()
         return behind
 
     def _is_passed_over(self, round: int) -> bool:
@@ -131,12 +132,11 @@ class Sites(Mesh):
             if begun <= passed:
                 break
             passed |= begun.intersection(self.roster.topology.neighbours(self.rank, later))
-        return 2 * len(passed) > len(self.roster.contacts())
+        return len(passed) >= majority(len(self.contacts()))
 
     def meet(self, round: int, neighbours: list[int]) -> None:
         worked = time.monotonic() - self._working_since
         super().meet(round, neighbours)
-        self._skipped = 0
         for j, delay in self.delays.items():
             self._waited[j] = self._waited.get(j, 0.0) + delay
             self._late[j] = self._late[j] + 1 if delay > max(worked, SLOW_SECONDS) else 0
@@ -147,27 +147,19 @@ class Sites(Mesh):
                     f"then waited {delay:.1f} s for it. With --round-seconds at every site, "
                     "all train for the same time"
                 )
-        if neighbours:
-            self._alone = 0 if self.met() else self._alone + 1
-        if self._alone > STALE_ROUNDS:
-            self._staleness, self._attempts = max(self._staleness, Staleness.ISOLATED), ATTEMPTS
 
     def prelude(self, exchange: Exchange) -> Iterator[Step]:
-        self._exchange, present = exchange, self.met()
+        self._exchange, catch_up, contacts = exchange, self._catch_up, self.contacts()
         if (nodes := len(self.roster.members)) > self.config.nodes:  # rules keep memory by rank
             exchange.context.config = self.config.model_copy(update={"nodes": nodes})
-        stale = bool(self._staleness and present)
-        # A round that gives us few of our neighbours is passed over for one that has a quorum.
-        enough = len(present) >= min(QUORUM, len(self.stages())) or self._attempts == 1
-        yield from CatchUp(exchange, present, self._staleness, stale and enough).steps()
-        self._attempts -= stale
+        # One that was revoked since the meeting has no vote.
+        present, was = [j for j in self.met() if j in contacts], catch_up.staleness
+        yield from catch_up.steps(exchange, present, len(self.stages()), len(contacts))
         if sources := exchange.caught_up_from:
             names = ", ".join(map(self.channel.name, sources))
             self._tell(f"caught up in round {exchange.context.round}, from {names}")
-        elif stale and not self._attempts and self._staleness == Staleness.BEHIND:
-            self._tell("too few neighbours could vouch for the network's model; keeping our own")
-        if sources or not self._attempts:
-            self._staleness = Staleness.CURRENT
+        elif was == Staleness.BEHIND and not catch_up.staleness:
+            self._tell("most neighbours did not agree on a better model; keeping our own")
 
     def leave(self, round: int) -> None:
         super().leave(round)

@@ -21,6 +21,9 @@ class Transport(Protocol):
     def starting_round(self, ours: int) -> int:
         """The round to start from, given the one that our checkpoint would have."""
 
+    def require_link(self) -> None:
+        """Waits for a first neighbour, and raises if all refuse us or stay away."""
+
     def should_skip(self, round: int, neighbours: list[int]) -> bool: ...
 
     def meet(self, round: int, neighbours: list[int]) -> None:
@@ -53,6 +56,25 @@ def connect(
         return Batched("nccl", place, config, parameters, flat.vector.device), topology
     contacts = topology.contacts(place.rank)
     return Mesh(config, place.rank, GlooChannel(place, parameters, contacts), contacts), topology
+
+
+def topology_of(config: Config) -> Topology:
+    if config.members:
+        from peerfl.network.members import Roster
+
+        return Roster(config).topology
+    return Topology.of(config)
+
+
+def rejoin(config: Config, transport: Transport, folder: NodeFolder, done: int) -> int:
+    """The round that a resumed node starts from. Alone, it would only train over its checkpoints.
+
+    One that was lost in its last round may well be the last one running, and may end alone.
+    """
+    first = transport.starting_round(done)
+    if config.total_rounds - first > (0 if folder.finished else 1):
+        transport.require_link()
+    return first
 
 
 def skip_if_behind(member: Member, round: int, transport: Transport) -> bool:

@@ -54,7 +54,9 @@ class Node:
     def progress(self, extended: bool = False) -> int:
         """The rounds that need not be done again. A finished node may have no checkpoint."""
         saved, rounds = self.store.latest()[0], self.config.total_rounds
-        self._exported = saved < rounds and self.store.folder.model.exists() and not extended
+        folder = self.store.folder
+        self._exported = saved < rounds and folder.finished and folder.model.exists()
+        self._exported &= not extended
         return rounds if self._exported else saved
 
     def resume(self, done: int) -> None:

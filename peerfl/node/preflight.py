@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from peerfl.config import Config
+from peerfl.data.checksum import DataChecksum
 from peerfl.defense import needs
 from peerfl.learning import own_code
 from peerfl.learning.evaluation import evaluate
@@ -42,5 +43,7 @@ def preflight(config: Config, make: Callable[[Config, int], nn.Module] = make_mo
 def try_once(config: Config) -> None:
     """For the launcher: on the CPU, and with the checkpoints that a resume will need."""
     preflight(config.replace(device="cpu", backend="gloo"))
-    for folder in NodeFolder.all_in(config.out) if config.out else ():
+    folders = NodeFolder.all_in(config.out) if config.out else []
+    DataChecksum(config).check(folders)
+    for folder in folders:
         NodeStore(config, folder).latest()

@@ -1,125 +1,143 @@
 """How a newcomer, or a node that was long away, gets the network's model. No I/O happens here.
 
-Its own model is too far from everyone's to pass a screen, so it takes the coordinate-wise median
-of its neighbours'. While liars are fewer than half of them, every number lies between two honest
-ones. Sketches have no part in this, since poison fits in a public sketch's null space.
+Its own model may be too far from everyone's to pass a screen, so it takes a coordinate-wise median.
+That is over all its neighbours, and its own model stands in for each that sends none. So a number
+moves only as far as most of them say, whoever is absent and whatever the others claim. Sketches
+have no part in this, since poison fits in a public sketch's null space.
 """
 
-import math
-import random
 from collections.abc import Iterator
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 
-from peerfl.defense.vectors import distance
 from peerfl.errors import InputError
 from peerfl.protocol.exchange import Exchange, Step
 
 SLICE = 1 << 20  # numbers at a time, so that we never hold all the neighbours' models
-QUORUM, MAX_SOURCES = 3, 15
+STALE_ROUNDS = 2  # skipped in a row; or one more than this spent alone
+ATTEMPTS = 3  # rounds with most of the neighbours, after which a node goes on from its own model
 
 
 class Staleness(IntEnum):
-    """A model is only ever taken from a node that is less stale."""
+    """A node serves its model only to one that is more stale."""
 
     CURRENT = 0
     ISOLATED = 1  # it has trained, but with nobody
     BEHIND = 2  # it has skipped rounds
 
 
+def majority(neighbours: int) -> int:
+    return neighbours // 2 + 1
+
+
 class CatchUp:
-    """Steps that come before a round's exchange. All take the first, and most take no other."""
+    """Tracks how stale a node is, and gives the steps that come before each of its exchanges."""
 
-    def __init__(
-        self, exchange: Exchange, present: list[int], staleness: Staleness, asks: bool
-    ) -> None:
-        self.exchange, self.present, self.staleness = exchange, present, staleness
-        # By a lot that nobody can foresee.
-        lot = random.SystemRandom().sample(present, min(len(present), MAX_SOURCES))
-        self._asked = set(lot if asks else ())
+    def __init__(self, newcomer: bool) -> None:
+        self.staleness, self._attempts = Staleness.CURRENT, 0
+        self._skipped = STALE_ROUNDS - 1 if newcomer else 0  # a newcomer has nothing to lose
+        self._alone = 0
 
-    def steps(self) -> Iterator[Step]:
+    def skip(self) -> None:
+        self._skipped += 1
+        if self._skipped >= STALE_ROUNDS:
+            self.staleness, self._attempts = Staleness.BEHIND, ATTEMPTS
+
+    def steps(
+        self, exchange: Exchange, present: list[int], linked: int, neighbours: int
+    ) -> Iterator[Step]:
+        """All nodes take the first step, and most take no other.
+
+        Of all our `neighbours`, so many are `linked` just now, and these are `present` this round.
+        """
+        self._skipped = 0
+        if exchange.neighbours:
+            self._alone = 0 if present else self._alone + 1
+        if self._alone > STALE_ROUNDS:
+            self.staleness, self._attempts = max(self.staleness, Staleness.ISOLATED), ATTEMPTS
+        quorum = majority(neighbours)
+        attempt = bool(self.staleness) and len(present) >= quorum
+        # A round that lacks some who are linked is passed over for a fuller one.
+        asks = attempt and (len(present) >= linked or self._attempts == 1)
+
         said: dict[int, list[int]] = {}
-        ours = {
-            j: torch.tensor([self.staleness, j in self._asked], dtype=torch.uint8, device="cpu")
-            for j in self.present
-        }
 
         def hear(rank: int, message: Tensor) -> None:
             said[rank] = message.tolist()
 
-        yield Step("staleness", ours, self.present, 2, torch.uint8, hear)
-        takers = [j for j, (theirs, asks) in said.items() if asks and theirs > self.staleness]
-        sources = [j for j in said if j in self._asked and said[j][0] < self.staleness]
+        ours = torch.tensor([self.staleness, asks], dtype=torch.uint8, device="cpu")
+        yield Step("staleness", dict.fromkeys(present, ours), present, 2, torch.uint8, hear)
+        takers = [j for j, (theirs, asked) in said.items() if asked and theirs > self.staleness]
+        sources = [j for j, (theirs, _) in said.items() if asks and theirs < self.staleness]
         if takers or sources:
-            yield from self._transfer(takers, sources)
+            yield from _transfer(exchange, takers, sources, quorum)
+        self._attempts -= attempt
+        if exchange.caught_up_from or not self._attempts:
+            self.staleness = Staleness.CURRENT
 
-    def _transfer(self, takers: list[int], sources: list[int]) -> Iterator[Step]:
-        exchange, vector = self.exchange, self.exchange.flat.vector
-        served, by_median = self._shown(takers), len(sources) >= QUORUM
-        kept = [torch.empty_like(vector) for _ in range(1 if by_median else len(sources))]
-        models = dict(zip(sources, kept, strict=False))
-        parts: dict[int, Tensor] = {}
 
-        def keep(rank: int, message: Tensor) -> None:
-            parts[rank] = message.to(vector.device).nan_to_num()
+def _transfer(
+    exchange: Exchange, takers: list[int], sources: list[int], quorum: int
+) -> Iterator[Step]:
+    own, served = exchange.flat.vector, _shown(exchange, takers)
+    median = torch.empty_like(own) if len(sources) >= quorum else None
+    parts: dict[int, Tensor] = {}
 
-        for start in range(0, len(vector), SLICE):
-            span, size = slice(start, start + SLICE), min(SLICE, len(vector) - start)
-            outgoing = {j: model[span] for j, model in served.items()}
-            yield (step := Step("catch-up", outgoing, sources, size, vector.dtype, keep))
-            exchange.count(step)
-            sources = list(parts)
-            if by_median and len(sources) >= QUORUM:
-                kept[0][span] = median(list(parts.values()))
-            elif not by_median:
-                for j in sources:
-                    models[j][span] = parts[j]
-            parts.clear()
+    def keep(rank: int, message: Tensor) -> None:
+        parts[rank] = message.to(own.device, copy=True)
 
-        if len(sources) >= QUORUM:
-            self._adopt(kept[0], sources)
-        elif sources and not by_median:
-            # Buffers stay ours: without a majority, nothing could check theirs.
-            offers = [models[j][: len(exchange.context.w)] for j in sources]
-            if (chosen := self._choose(offers)) is not None:
-                self._adopt(chosen, sources)
+    for start in range(0, len(own), SLICE):
+        span, size = slice(start, start + SLICE), min(SLICE, len(own) - start)
+        outgoing = {j: model[span] for j, model in served.items()}
+        yield (step := Step("catch-up", outgoing, sources, size, own.dtype, keep))
+        exchange.count(step)
+        sources = list(parts)
+        if median is not None and len(sources) >= quorum:
+            median[span] = _median(own[span], list(parts.values()), quorum)
+        parts.clear()
 
-    def _shown(self, takers: list[int]) -> dict[int, Tensor]:
-        """An attacker lies here as it does in the exchange."""
-        exchange, flat = self.exchange, self.exchange.flat
-        if not (exchange.adversary and takers):
-            return dict.fromkeys(takers, flat.vector)
-        shown = exchange.adversary.show(exchange.context, takers)
-        return {j: torch.cat([each.model, flat.buffers]) for j, each in shown.items()}
-
-    def _choose(self, offers: list[Tensor]) -> Tensor | None:
-        """One or two neighbours make no majority, so our own data decides, or else caution."""
-        context = self.exchange.context
-        if len(offers) == 1:
-            candidates = [context.w, *offers]
-        else:
-            candidates = [*offers, torch.lerp(offers[0], offers[1], 0.5)]
-        try:
-            losses = [context.judge.balanced_loss(each) for each in candidates]
-        except InputError:  # a Peer without a score
-            nearest = min(distance(context.w, offer) for offer in offers)
-            return candidates[2] if len(offers) == 2 and distance(*offers) < nearest else None
-        finite = [i for i, loss in enumerate(losses) if math.isfinite(loss)]
-        best = candidates[min(finite, key=losses.__getitem__)] if finite else context.w
-        return None if best is context.w else best
-
-    def _adopt(self, model: Tensor, sources: list[int]) -> None:
-        exchange, context = self.exchange, self.exchange.context
+    if median is not None and len(sources) >= quorum and _beats_ours(exchange, median, quorum):
+        context = exchange.context
         # The round's start moves along, so that rules see a step of the usual length.
-        context.start.sub_(context.w).add_(model[: len(context.w)])
-        exchange.flat.vector[: len(model)] = model
+        context.start.sub_(context.w).add_(median[: len(context.w)])
+        own.copy_(median)
         exchange.flat.write()
         exchange.caught_up_from = sorted(sources)
 
 
-def median(parts: list[Tensor]) -> Tensor:
-    ordered, count = torch.stack(parts).sort(dim=0).values, len(parts)
-    return torch.lerp(ordered[(count - 1) // 2], ordered[count // 2], 0.5)
+def _shown(exchange: Exchange, takers: list[int]) -> dict[int, Tensor]:
+    """An attacker lies here as it does in the exchange."""
+    flat = exchange.flat
+    if not (exchange.adversary and takers):
+        return dict.fromkeys(takers, flat.vector)
+    shown = exchange.adversary.show(exchange.context, takers)
+    return {j: torch.cat([each.model, flat.buffers]) for j, each in shown.items()}
+
+
+def _median(own: Tensor, parts: list[Tensor], quorum: int) -> Tensor:
+    """Raises or lowers each of our numbers to the farthest value that `quorum` parts reach."""
+    votes = torch.stack([part.where(part.isfinite(), own) for part in parts])
+    at_least = votes.kthvalue(len(parts) - quorum + 1, dim=0).values
+    at_most = votes.kthvalue(quorum, dim=0).values
+    return own.clamp(at_least, at_most)
+
+
+def _beats_ours(exchange: Exchange, model: Tensor, quorum: int) -> bool:
+    """On our own data, against our model before this round's training was fitted to that data.
+
+    Where honest neighbours are absent, liars can hold some numbers back and let others move.
+    """
+    context, flat = exchange.context, exchange.flat
+    try:
+        ours = context.judge.balanced_loss(context.start)
+    except InputError:  # a Peer without a score, which takes no single neighbour's word
+        return quorum > 1
+    buffers = flat.buffers.clone()
+    flat.buffers.copy_(model[len(context.w) :])
+    flat.write()
+    theirs = context.judge.balanced_loss(model[: len(context.w)])
+    flat.buffers.copy_(buffers)
+    flat.write()
+    return theirs <= ours

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from peerfl.results.folder import (
     save_settings,
     still_going,
 )
+from peerfl.support.files import write_atomically
 
 
 class Refused(InputError):
@@ -52,23 +53,70 @@ def occupy(config: Config) -> Iterator[Config]:
 
 @contextmanager
 def enter(config: Config, folder: NodeFolder) -> Iterator[bool]:
-    """Holds one node's folder. Yields whether the node is new to a run that others began."""
+    """Holds one node's folder. Yields whether the node is new to a run that others began.
+
+    A resumed node's settings are stored only by `carry_on`.
+    """
     out = folder.path.parent
     with ExitStack() as held:
         with _alone_in(out):
             if is_held(out / RUN_LOCK):
                 raise InputError(still_going(out))
-            others = [each for each in NodeFolder.all_in(out) if each.rank != folder.rank]
-            live = any(each.running for each in others)
-            begun = live or (not config.resume and any(each.recorded_bytes for each in others))
-            if begun:
-                settings.check_same_run(config, out)
+            begun = _joins_others(config, folder)
             guest = begun and not folder.path.exists()
+            notes = _notes(folder)
             held.enter_context(folder.claim(config.resume))
-            if not begun:
+            folder.waiting.unlink(missing_ok=True)
+            if config.resume and not begun:
+                folder.waiting.touch()
+                held.callback(_stop_waiting, folder, notes)
+            elif not begun:
                 save_settings(config, out)
         try:
             yield guest
         except Refused:
             shutil.rmtree(folder.path)
             raise
+
+
+def carry_on(config: Config, folder: NodeFolder) -> None:
+    """Stores a resumed node's settings, once a neighbour has shown that they fit."""
+    if folder.waiting.exists():
+        with _alone_in(folder.path.parent):
+            if not _joins_others(config, folder):
+                save_settings(config, folder.path.parent)
+            folder.waiting.unlink()
+
+
+def _joins_others(config: Config, folder: NodeFolder) -> bool:
+    """Whether others have stored the settings in this folder, which ours must then fit."""
+    out = folder.path.parent
+    others = [each for each in NodeFolder.all_in(out) if each.rank != folder.rank]
+    live = any(each.running and not each.waiting.exists() for each in others)
+    if begun := live or (not config.resume and any(each.recorded_bytes for each in others)):
+        settings.check_same_run(config, out)
+    return begun
+
+
+def _notes(folder: NodeFolder) -> dict[Path, bytes]:
+    return {path: path.read_bytes() for path in folder.path.glob("*.json")}
+
+
+def _stop_waiting(folder: NodeFolder, notes: dict[Path, bytes]) -> None:
+    """A finished node whose extension never began is left as it was found."""
+    if folder.waiting.exists() and folder.finished:
+        for path in _notes(folder).keys() - notes.keys():
+            path.unlink()
+        for path, content in notes.items():
+            write_atomically(path, content)
+    folder.waiting.unlink(missing_ok=True)
+
+
+@contextmanager
+def noting_a_stop(folders: Iterable[NodeFolder]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        for folder in folders:
+            folder.mark_stopped()
+        raise

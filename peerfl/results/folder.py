@@ -11,6 +11,7 @@ from typing import Any
 
 from peerfl.config import Config, settings
 from peerfl.errors import InputError
+from peerfl.support.files import write_atomically
 
 FORMAT = 1
 RUN_LOCK = ".lock"  # held by a command that runs all the nodes
@@ -53,7 +54,10 @@ class NodeFolder:
         self.error = self.path / "error.json"
         self.links = self.path / "links.json"  # under --members: how each neighbour is reached
         self.left = self.path / "left"  # under --members: it was stopped, and said goodbye
+        self.stopped = self.path / "stopped"  # by Ctrl-C or SIGTERM
+        self.waiting = self.path / ".waiting"  # it is resumed, and no neighbour has linked yet
         self.frozen = self.path / ".frozen"  # set by the node's supervisor, for the others
+        self._reopened = self.path / "reopened.json"  # the run has gone on beyond its model
         self._discarded = self.path / "model.discarded"
         self._lock = self.path / ".lock"
 
@@ -107,7 +111,34 @@ class NodeFolder:
     @property
     def finished(self) -> bool:
         """The model is exported last, and only after the last round."""
-        return self.model.exists() or self._discarded.exists()
+        return (self.model.exists() and not self._reopened.exists()) or self._discarded.exists()
+
+    @property
+    def model_rounds(self) -> int:
+        """The rounds after which the model was exported."""
+        if not self._reopened.exists():
+            return self.rounds_done()
+        try:
+            return int(json.loads(self._reopened.read_bytes())["rounds"])
+        except (OSError, ValueError, LookupError, TypeError):
+            raise InputError(f"{self._reopened} is damaged; restore it") from None
+
+    def reopen(self) -> None:
+        """Makes a finished node unfinished. Its model stays until it has finished again."""
+        if self.finished and self.model.exists():
+            content = {"format": FORMAT, "rounds": self.rounds_done()}
+            write_atomically(self._reopened, json.dumps(content) + "\n")
+
+    def mark_exported(self) -> None:
+        self._reopened.unlink(missing_ok=True)
+
+    def mark_stopped(self) -> None:
+        if self.path.is_dir() and not (self.finished or self.error.exists()):
+            self.stopped.touch()
+
+    def forget_last_ending(self) -> None:
+        for mark in (self.error, self.left, self.stopped):
+            mark.unlink(missing_ok=True)
 
     def mark_finished(self) -> None:
         """For a folder that has no model to show it."""
@@ -127,8 +158,7 @@ class NodeFolder:
             if self.recorded_bytes and not resume:
                 raise InputError(occupied(self.path))
             self.rounds.touch()
-            self.error.unlink(missing_ok=True)
-            self.left.unlink(missing_ok=True)
+            self.forget_last_ending()
             yield
 
     @property
@@ -229,7 +259,7 @@ def extended_nodes(config: Config, out: Path) -> list[NodeFolder]:
 
 
 def save_settings(config: Config, out: Path) -> None:
-    """A run that they extend is no longer finished. Its last checkpoints hold its models."""
+    """A run that they extend is no longer finished."""
     for folder in extended_nodes(config, out):
-        folder.model.unlink()
+        folder.reopen()
     settings.save(config, out)

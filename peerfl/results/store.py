@@ -20,6 +20,8 @@ from torch import Tensor
 
 from peerfl.config import Config
 from peerfl.errors import InputError, PeerflError
+from peerfl.results.ending import Ending
+from peerfl.results.failures import record_failure
 from peerfl.results.folder import FORMAT, NodeFolder, Record
 from peerfl.results.tensorboard import TensorBoard
 from peerfl.support.files import replacing
@@ -45,7 +47,20 @@ class NodeStore:
             self._board.add(record)
 
     def export(self, state: State) -> None:
-        self._write(self.folder.model, state, {"format": "pt", "peerfl_format": str(FORMAT)})
+        """An extension that went wrong leaves the earlier finished model in its place."""
+        folder, metadata = self.folder, {"format": "pt", "peerfl_format": str(FORMAT)}
+        earlier = folder.model_rounds
+        extension = islice(folder.records(), earlier, None) if folder.model.exists() else ()
+        if flaw := Ending(self.config, extension).flaw:
+            self._write(aside := folder.path / "set-aside.safetensors", state, metadata)
+            message = (
+                f"in the rounds after {earlier}, {flaw}. So {folder.model} is still the model of "
+                f"that round, and the later weights are in {aside.name}"
+            )
+            record_failure(folder, PeerflError(message))
+        else:
+            self._write(folder.model, state, metadata)
+            folder.mark_exported()
         self.close()
 
     def _write(self, path: Path, state: State, metadata: dict[str, str]) -> None:
@@ -117,7 +132,7 @@ class NodeStore:
         for partial in self.folder.path.glob(".*.safetensors.*"):
             partial.unlink()
         if done < self.config.total_rounds:
-            self.folder.model.unlink(missing_ok=True)
+            self.folder.reopen()
         # The checkpoint's own record stays if it is there, so that a kill now loses nothing.
         intact = next(self.folder.lines(sum(earlier)), b"") == line.encode()
         with self.folder.rounds.open("ab") as file:

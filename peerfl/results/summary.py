@@ -9,33 +9,20 @@ from typing import Any
 
 from peerfl.config import settings
 from peerfl.errors import InputError
+from peerfl.results.ending import Ending
 from peerfl.results.folder import FORMAT, NodeFolder, Record, is_running
 from peerfl.support.files import write_atomically
 
 Summary = dict[str, Any]
-EXIT_STATUS = {"complete": 0, "degraded": 3, "failed": 1, "running": 0, "left": 0}
-ROUNDS_ALONE = 2  # one round is what a neighbour's resume may cost
-
-
-class _Company:
-    """Whether a node met its neighbours, in the rounds in which it had any."""
-
-    def __init__(self) -> None:
-        self._met, self._alone = False, 0
-
-    def add(self, record: Record) -> None:
-        if any(entry["verdict"] != "absent" for entry in record["neighbours"].values()):
-            self._met, self._alone = True, 0
-        elif record["neighbours"] or record["skipped"]:
-            self._alone += 1
-
-    @property
-    def always_alone(self) -> bool:
-        return self._alone > 0 and not self._met
-
-    @property
-    def ended_alone(self) -> bool:
-        return self._alone >= ROUNDS_ALONE or self.always_alone
+EXIT_STATUS = {
+    "complete": 0,
+    "running": 0,
+    "left": 0,
+    "failed": 1,
+    "diverged": 1,
+    "degraded": 3,
+    "stopped": 130,
+}
 
 
 def _whole_records(folder: NodeFolder, rounds: int) -> Iterator[Record]:
@@ -55,12 +42,13 @@ def summarise(out: Path) -> Summary:
     attackers, running = config.attackers, is_running(out)
     finished = {folder.rank for folder in folders if folder.finished}
     left = {folder.rank for folder in folders if folder.left.exists()}
+    stopped = {folder.rank for folder in folders if folder.stopped.exists()}
     lost = [
         folder.rank
         for folder in folders
-        if folder.rank not in finished | left and (not running or folder.error.exists())
+        if folder.rank not in finished | left | stopped and (not running or folder.error.exists())
     ]
-    company = {folder.rank: _Company() for folder in folders}
+    endings = {folder.rank: Ending(config) for folder in folders}
     finals: list[Record] = []
     traffic: Counter[str] = Counter()
     met: Counter[bool] = Counter()  # by whether the neighbour was an attacker
@@ -71,7 +59,7 @@ def summarise(out: Path) -> Summary:
     for folder in folders:
         last: dict[int, Record] = {}  # what it last recorded of each neighbour
         for record in _whole_records(folder, config.total_rounds):
-            company[folder.rank].add(record)
+            endings[folder.rank].add(record)
             if folder.rank in attackers:
                 continue
             traffic.update({k: record[k] for k in ("bytes_sent", "bytes_received", "bytes_full")})
@@ -92,15 +80,21 @@ def summarise(out: Path) -> Summary:
 
     # A loss that overflowed is null, and a mean of the others alone would hide the damage.
     overflowed = any(record["loss"] is None and not record["skipped"] for record in finals)
-    isolated = sorted(rank for rank in finished if company[rank].ended_alone)
-    failed = all(company[rank].always_alone for rank in finished)
-    status = "failed" if failed else "degraded" if lost or isolated else "complete"
-    if left and not (finished or lost):
-        status = "left"
+    isolated = sorted(rank for rank in finished if endings[rank].ended_alone)
+    diverging = [endings[rank].diverged for rank in finished - attackers]
+    statuses = {  # the first that holds
+        "running": running,
+        "stopped": stopped,
+        "left": left and not (finished or lost),
+        "failed": all(endings[rank].always_alone for rank in finished),
+        "diverged": diverging and all(diverging),
+        "degraded": lost or isolated or any(diverging),
+        "complete": True,
+    }
     seen = {folder.rank for folder in folders}
     return {
         "format": FORMAT,
-        "status": "running" if running else status,
+        "status": next(status for status, holds in statuses.items() if holds),
         "rounds": config.rounds,
         "nodes_seen": [folder.rank for folder in folders],
         "byzantine_nodes": sorted(attackers),
@@ -108,6 +102,7 @@ def summarise(out: Path) -> Summary:
         "isolated_nodes": isolated,
         "silent_nodes": sorted(silent - seen),
         "left_nodes": sorted(left | (departed - seen)),
+        "stopped_nodes": sorted(stopped),
         "diverged_nodes": sorted(diverged),
         "honest_accuracy": mean(final("accuracy")),
         "worst_honest_accuracy": min(final("accuracy"), default=None),

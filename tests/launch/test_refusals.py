@@ -15,6 +15,11 @@ def everything(out):
     return {path: path.is_file() and path.read_bytes() for path in out.rglob("*")}
 
 
+def assert_reported_as_stopped(out):
+    assert CliRunner().invoke(main, ["report", str(out)]).exit_code == 0
+    assert (summary(out)["status"], summary(out)["lost_nodes"]) == ("stopped", [])
+
+
 def hold(bench, nodes, **options):
     """A live run that stands still in its first round, until the file "go" is made."""
     bench.plan(nodes, rounds=2, timeout=2, **options)
@@ -73,6 +78,7 @@ def test_a_stopped_node_says_how_to_go_on_and_leaves_no_pid(bench, number):
         os.kill(bench.nodes[0].pid, number)
     assert bench.finish() == {0: 130} and "To continue after round 2" in bench.log(0)
     assert not list(bench.out.glob("node-0/[pe]*"))
+    assert_reported_as_stopped(bench.out)
 
 
 @pytest.mark.parametrize("verb", ["simulate", "run"])
@@ -84,6 +90,7 @@ def test_sigterm_is_ctrl_c_and_promises_no_resume_without_checkpoints(bench, ver
     output = run.communicate(timeout=PATIENCE)[0]
     assert run.returncode == 130 and "no checkpoint" in output and "resume" not in output
     assert not bench.survivors() and not list(bench.out.glob("*/pid"))
+    assert_reported_as_stopped(bench.out)
 
 
 def test_a_killed_supervisor_is_one_message(bench):

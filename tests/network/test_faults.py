@@ -161,23 +161,21 @@ def test_a_full_disk_is_named_and_the_last_state_survives(bench):
     assert "cannot write" in bench.log(0) + bench.log(1)
     kept = bench.records(1)
     assert len(kept) == 3
-    # Node 0 has no round left, so it is held: node 1 would fail if it found nobody to link with.
+    # Node 0 has gone on to the end without it, and links with nobody again, even if it is slow.
     bench.schedule(*bench.faults, fault(0, 0, "load", "leave"))
     bench.start(0, resume=True)
     until(bench.fired)
     bench.start(1, resume=True, timeout=3, max_wait=3)
     until(lambda: not bench.nodes[1].is_alive())
     (bench.folder / "leave").touch()
-    bench.finish()
-    # Node 0 had gone on to the end without it, so both did their last rounds alone.
+    assert bench.finish() == {0: 3, 1: 1} and "reached none of its neighbours" in bench.log(1)
     result = summary(bench.out)
-    assert (result["status"], result["lost_nodes"], result["isolated_nodes"]) == (
+    assert [result[key] for key in ("status", "lost_nodes", "isolated_nodes")] == [
         "degraded",
-        [],
-        [0, 1],
-    )
-    assert bench.records(1)[:3] == kept
-    assert [record["round"] for record in bench.records(1)] == list(range(6))
+        [1],
+        [0],
+    ]
+    assert bench.records(1) == kept
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,13 @@ def claiming(*rounds):
     [([9], False), ([9, 4], False), ([9, 5], True), ([9, 9, 4, 4], False), ([9, 9, 9, 4], True)],
 )
 def test_skipping_takes_two_claims_and_a_majority(claims, skips):
-    assert left_behind(4, claiming(*claims)) == skips
+    assert left_behind(4, claiming(*claims), claiming(*claims)) == skips
+
+
+def test_liars_gain_no_majority_by_the_absence_of_others():
+    liars, absent = claiming(9, 9), [Presence(Config(), refusal="gone") for _ in range(2)]
+    assert not left_behind(4, liars + absent, liars + absent)
+    assert not left_behind(4, liars, liars + claiming(4, 4))  # a round's draw of edges
 
 
 def test_saying_alive_or_counting_up_earns_no_endless_wait():

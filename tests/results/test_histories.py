@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 from statistics import fmean
@@ -11,7 +12,7 @@ import pytest
 
 from peerfl import InputError
 from peerfl.results.summary import write_summary
-from tests.support.harness import outcome, records, summary
+from tests.support.harness import outcome, records, summary, weights
 from tests.support.rig import simulate
 
 NODES, ROUNDS = 3, 5
@@ -70,8 +71,10 @@ def assert_summary_agrees(out, undisturbed):
     finals = [records(out, rank)[ROUNDS - 1]["accuracy"] for rank in honest & set(finished)]
     received = [record["bytes_received"] for rank in honest for record in records(out, rank)]
     stored = summary(out)
-    assert stored["status"] == {0: "failed", NODES: "complete"}.get(len(finished), "degraded")
-    assert stored["lost_nodes"] == sorted(set(range(NODES)) - set(finished))
+    stopped = [rank for rank in range(NODES) if (out / f"node-{rank}/stopped").exists()]
+    ended = {0: "failed", NODES: "complete"}.get(len(finished), "degraded")
+    assert stored["status"] == ("stopped" if stopped else ended)
+    assert stored["lost_nodes"] == sorted(set(range(NODES)) - {*finished, *stopped})
     assert stored["honest_accuracy"] == (pytest.approx(fmean(finals)) if finals else None)
     assert stored["bytes_received"] == (sum(received) if received else None)
 
@@ -110,3 +113,24 @@ def test_any_sequence_of_stops_kills_refusals_resumes_and_reports(tmp_path, undi
     simulate(out, resume=(out / "config.yaml").exists(), **OPTIONS, **options)
     assert outcome(out, NODES) == outcome(undisturbed.out, NODES)
     assert summary(out) == undisturbed.summary
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_extension_replaces_a_finished_model_only_by_a_finished_one(tmp_path, undisturbed, seed):
+    rng, out, longer = random.Random(seed), tmp_path / "out", {"rounds": ROUNDS + 3}
+    for folder in (out, tmp_path / "extended"):
+        shutil.copytree(undisturbed.out, folder)
+    extended = simulate(tmp_path / "extended", resume=True, **OPTIONS | longer)
+    for _ in range(8):
+        number = rng.choice([signal.SIGINT, signal.SIGKILL])
+        process, _ = start(out, rng.randrange(rng.choice([15, 60])), number, **longer)
+        process.join()
+        models = [weights(out, rank) for rank in range(NODES)]
+        for rank, model in enumerate(models):
+            assert model in (weights(undisturbed.out, rank), weights(extended.out, rank))
+        if (result := write_summary(out))["status"] == "complete":
+            source = extended if result["rounds"] > ROUNDS else undisturbed
+            assert outcome(out, NODES) == outcome(source.out, NODES)
+    simulate(out, resume=True, **OPTIONS | longer)
+    assert outcome(out, NODES) == outcome(extended.out, NODES)
+    assert summary(out) == extended.summary

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from peerfl.defense.rules.peerguard import PeerGuard
 from peerfl.defense.rules.radius import SketchGuard
 
 FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
@@ -68,6 +69,12 @@ class Rule(SketchGuard):
     def mix(self):
         strike("mix")
         now["round"] += 1
+        return super().mix()
+
+
+class Guard(PeerGuard):
+    def mix(self):
+        now["round"] = self.context.round + 1
         return super().mix()
 
 

@@ -1,0 +1,53 @@
+"""Whether a node that got through its rounds has a model to rely on, going by its records."""
+
+from collections.abc import Iterable
+
+from peerfl.config import Config
+from peerfl.results.folder import Record
+
+IN_A_ROW = 2  # one round alone is what a neighbour's resume may cost
+
+
+class Ending:
+    def __init__(self, config: Config, records: Iterable[Record] = ()) -> None:
+        self._attackers, self._training_rounds = config.attackers, config.rounds
+        self._met = self._poisoned = False
+        self._trained = self._undone = 0
+        self._alone = self._diverging = 0  # rounds in a row
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
+        if any(entry["verdict"] != "absent" for entry in record["neighbours"].values()):
+            self._met, self._alone = True, 0
+        elif record["neighbours"] or record["skipped"]:
+            self._alone += 1
+        if not record["skipped"] and record["round"] < self._training_rounds:
+            self._trained += 1
+            self._undone += record["diverged"]
+            self._diverging = self._diverging + 1 if record["diverged"] else 0
+        if not self._undone and self._attackers.intersection(record["mixed"]):
+            self._poisoned = True
+
+    @property
+    def always_alone(self) -> bool:
+        """In all the rounds in which it had neighbours."""
+        return self._alone > 0 and not self._met
+
+    @property
+    def ended_alone(self) -> bool:
+        return self._alone >= IN_A_ROW or self.always_alone
+
+    @property
+    def diverged(self) -> bool:
+        """Mostly, or to the end. After a simulated attacker's poison, that is a result to study."""
+        lasting = 2 * self._undone >= self._trained > 0 or self._diverging >= IN_A_ROW
+        return lasting and not self._poisoned
+
+    @property
+    def flaw(self) -> str | None:
+        if self.diverged:
+            return "its training diverged"
+        if self.always_alone:
+            return "it met none of its neighbours"
+        return "it ended alone" if self.ended_alone else None

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from peerfl.data.samples import Fields
+from peerfl.learning.batching import Batching
 
 
 def caller(module: nn.Module, inputs: Any) -> Callable[[Any], Any]:
@@ -19,7 +21,11 @@ def caller(module: nn.Module, inputs: Any) -> Callable[[Any], Any]:
         def is_input(key: str, value: Any) -> bool:
             return key in signature.parameters or isinstance(value, Tensor)
 
-        return lambda inputs: module(**{k: v for k, v in inputs.items() if is_input(k, v)})
+        def call(inputs: Any) -> Any:
+            return module(**{k: v for k, v in inputs.items() if is_input(k, v)})
+
+        batching = getattr(module, "batching", None)
+        return partial(batching, call) if isinstance(batching, Batching) else call
     if isinstance(inputs, Mapping):
         lone = isinstance(inputs, Fields) and len(inputs) == 1
         return (lambda inputs: module(*inputs.values())) if lone else module

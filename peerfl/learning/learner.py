@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from peerfl.config import Config
 from peerfl.data.samples import Batch, Fields, Samples, StreamSamples
+from peerfl.errors import InputError
 from peerfl.learning import optimizers
+from peerfl.learning.answers import Classes, NextToken
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.seeding import seeded
 from peerfl.learning.sources import Shard
@@ -21,6 +23,14 @@ from peerfl.support import heartbeat
 from peerfl.support.randomness import generator
 
 FIRST_BATCH = 3  # examples, on which the task is settled
+MAX_LOGITS = 500_000_000  # bytes
+VOCABULARY = 1000  # so many classes for each position make any model a language model
+
+
+def _input_dtype(module: nn.Module) -> torch.dtype:
+    """That of the first weights that are computed with. Those of one byte are only stored."""
+    types = (each.dtype for each in module.parameters() if each.element_size() > 1)
+    return next(each for each in types if each.is_floating_point or each.is_complex).to_real()
 
 
 class Learner:
@@ -29,11 +39,30 @@ class Learner:
         self.train_data, self.test_data = shard
         self.steps = self.last_steps = 0  # in all rounds, and in the last that trained
         self._parameters = [each for each in self.module.parameters() if each.requires_grad]
-        self._dtype = next(self.module.parameters()).dtype.to_real()
+        self._dtype = _input_dtype(self.module)
         self._optimizer: Any = None
         with seeded(config, "task"), flat.trying(flat.parameters), torch.no_grad():
             first = self.batch(self.train_data, np.arange(FIRST_BATCH) % len(self.train_data))
             self.task = make_task(config, self.module, *first)
+            if config.metrics:
+                self._check_logits_fit()
+
+    def _check_logits_fit(self) -> None:
+        """`--metrics` gets all the outputs at once, and a language model's are huge."""
+        answers, count = self.task.answers, len(self.test_data)
+        if not isinstance(answers, Classes) or answers.one_per_example:
+            return
+        if not isinstance(answers, NextToken) and answers.count < VOCABULARY:
+            return
+        size = self.config.batch_size
+        batches = np.split(np.arange(count), range(size, count, size))
+        longest = max(self.batch(self.test_data, each)[1].numel() // len(each) for each in batches)
+        if (needed := 4 * count * longest * answers.count) > MAX_LOGITS:
+            raise InputError(
+                f"--metrics would get {needed / 1e9:.1f} GB of logits for the {count:,} test texts "
+                f"of node {self.rank}, and the limit is {MAX_LOGITS / 1e9:g} GB; "
+                "leave it out, or give a smaller --test-data"
+            )
 
     def batch(self, data: Samples, indices: np.ndarray) -> Batch:
         heartbeat.beat()

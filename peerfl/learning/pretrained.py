@@ -1,115 +1,205 @@
-"""Hugging Face models and tokenizers. Only safetensors are read, and no remote code is run."""
+"""Hugging Face models. Only safetensors are read, and no remote code is run."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
 
+from peerfl.config.hub import Source
 from peerfl.config.jobs import HUB
+from peerfl.data.files.schema import Number
 from peerfl.errors import InputError
-from peerfl.support.extras import require
+from peerfl.learning import heads
+from peerfl.learning.batching import Batching, differs, harmless_side
+from peerfl.learning.checkpoints import (
+    SAMPLE,
+    agree_on_padding,
+    embedded_tokens,
+    hugging_face,
+    load,
+    load_settings,
+    load_tokenizer,
+)
 
-MAX_LENGTH = 256  # tokens, unless --max-length or the model says otherwise
+PROBE_LENGTH = 8  # tokens
+# Their kernels read the weights of `out_proj` directly, so peft refuses an adapter there.
+MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
-@contextmanager
-def hugging_face(name: str) -> Iterator[Any]:
-    """The transformers library, without its progress bars and notices, which every node repeats."""
-    require(f"--model {HUB}{name}", "hf", "transformers", "peft")
-    if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
-        raise InputError(f"cannot load {HUB}{name}: there is no such folder")
-    import transformers
-    from safetensors import SafetensorError
+def load_language_model(name: str, lora: int | None = None) -> Any:
+    settings = load_settings(name)
+    with hugging_face(name) as transformers:
+        masked = type(settings) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        refusal = InputError(f"{HUB}{name} is not a causal language model; give it a --target")
+        if (masked and not getattr(settings, "is_decoder", False)) or settings.is_encoder_decoder:
+            raise refusal
+        model, new = _load_weights(transformers.AutoModelForCausalLM, name, settings)
+        if not _learns_next_token(model):
+            raise refusal
+        return _with_adapters(model, name, lora, new, "CAUSAL_LM") if lora else model
 
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+
+def load_classifier(
+    name: str,
+    labels: Sequence[str],
+    lora: int | None = None,
+    quantity: Number | None = None,
+    needs_tokenizer: bool = True,
+    stored: Collection[str] = (),
+) -> Any:
+    """A classifier of the labels, or a regression of the quantity. Call it through its `batching`.
+
+    Of a head that the checkpoint has, each label keeps its row, and the other rows are new.
+    `stored` are the names of the tensors that the run has saved, if it has begun.
+    """
+    settings = load_settings(name)
+    with hugging_face(name) as transformers:
+        kind = transformers.AutoModelForSequenceClassification
+        if type(settings) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise InputError(f"transformers has no classifier for {settings.model_type} models")
+        tokenizer = _tokenizer(name, needs_tokenizer)
+        if tokenizer:
+            agree_on_padding(settings, tokenizer, transformers)
+        rows = heads.known_rows(labels, settings.id2label)
+        earlier = _stored_layer(kind, name, settings) if rows else None
+        settings.id2label = dict(enumerate(labels))
+        settings.label2id = {label: i for i, label in enumerate(labels)}
+        settings.problem_type = "single_label_classification" if labels[1:] else "regression"
+        model, new = _load_weights(kind, name, settings)
+        head, layer = heads.output_layer(model)
+        # A stored run whose adapters learnt to suit a frozen head needs that head as it is.
+        copies = {each.partition(".modules_to_save.")[0] for each in stored}
+        if not stored or any(each.endswith((f".{head}", ".classifier")) for each in copies):
+            if head not in new:
+                heads.reset(layer)
+            if earlier:
+                heads.copy_rows(layer, earlier, rows)
+            if earlier and quantity:
+                heads.to_standard_units(layer, quantity)
+            new.add(head)
+        model.batching = _batching(model, tokenizer) if tokenizer else Batching.of(model)
+        return _with_adapters(model, name, lora, new, "SEQ_CLS") if lora else model
+
+
+def load_exported(folder: str) -> tuple[Any, Any]:
+    """The tokenizer and the classifier, with any adapters. Call it through its `batching`."""
+    with hugging_face(folder) as transformers:
+        tokenizer = load(transformers.AutoTokenizer, folder)
+        model = load(transformers.AutoModelForSequenceClassification, folder, use_safetensors=True)
+        tokenizer.embedded = embedded_tokens(model.config, tokenizer)
+        model.batching = _batching(model.eval(), tokenizer)
+    return tokenizer, model
+
+
+def _tokenizer(name: str, needed: bool) -> Any:
     try:
-        yield transformers
+        return load_tokenizer(name)
     except InputError:
-        raise
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot load {HUB}{name}: {reason}") from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+        if needed:
+            raise
+        return None
 
 
-def load_tokenizer(name: str, max_length: int | None = None) -> Any:
-    """With a padding token, and with an example's length as its `model_max_length`."""
-    with hugging_face(name) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    # Without its files, transformers makes a tokenizer that knows only the special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{HUB}{name} has no tokenizer; save one there with save_pretrained")
-    limit = tokenizer.model_max_length
-    limit = min(limit, getattr(settings, "max_position_embeddings", None) or limit)
-    if max_length and max_length > limit:
-        raise InputError(f"--max-length is {max_length}, but {HUB}{name} reads {limit} tokens")
-    tokenizer.model_max_length = max_length or min(limit, MAX_LENGTH)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return tokenizer
+def _load_weights(kind: Any, name: str, settings: Any) -> tuple[Any, set[str]]:
+    """The model, and the names of its layers that the checkpoint lacks."""
+    model, loading = load(
+        kind,
+        name,
+        config=settings,
+        dtype=torch.float32,
+        use_safetensors=True,
+        ignore_mismatched_sizes=True,  # a head for another number of classes is replaced
+        output_loading_info=True,
+    )
+    new = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
+    body = f"{model.base_model_prefix}."
+    if lost := sorted(key for key in new if key.startswith(body) and "pooler" not in key):
+        raise InputError(f"{HUB}{name} lacks {len(lost)} of its weights, such as {lost[0]}")
+    return model, {key.rpartition(".")[0] for key in new}
 
 
-def load_model(name: str, labels: Sequence[str], lora: int | None = None) -> Any:
-    """A classifier of the labels. With one label it regresses; with none, it continues text."""
-    with hugging_face(name) as transformers:
-        settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if labels:
-            kind = transformers.AutoModelForSequenceClassification
-            settings.id2label = dict(enumerate(labels))
-            settings.label2id = {label: i for i, label in enumerate(labels)}
-            settings.problem_type = "single_label_classification" if labels[1:] else "regression"
-            if getattr(settings, "pad_token_id", None) is None:
-                settings.pad_token_id = load_tokenizer(name).pad_token_id
-        else:
-            kind = transformers.AutoModelForCausalLM
-            _check_causal(name, settings, transformers)
-        model, loading = kind.from_pretrained(
-            name,
-            config=settings,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,  # a head for another number of classes is replaced
-            output_loading_info=True,
-        )
-        new = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
-        body = f"{model.base_model_prefix}."
-        if lost := sorted(key for key in new if key.startswith(body) and "pooler" not in key):
-            raise InputError(f"{HUB}{name} lacks {len(lost)} of its weights, such as {lost[0]}")
-        return _with_adapters(model, lora, new, bool(labels)) if lora else model
+def _stored_layer(kind: Any, name: str, settings: Any) -> nn.Linear | None:
+    """The checkpoint's output layer. Settings may name labels where the weights have none."""
+    model, new = _load_weights(kind, name, settings)
+    head, layer = heads.output_layer(model)
+    return None if head in new else layer
 
 
-def _check_causal(name: str, settings: Any, transformers: Any) -> None:
-    """transformers loads an encoder as a language model too, which then sees its answers."""
-    masked = type(settings) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if (masked and not getattr(settings, "is_decoder", False)) or settings.is_encoder_decoder:
-        raise InputError(f"{HUB}{name} is not a causal language model; give it a --target")
+def _batching(model: Any, tokenizer: Any) -> Batching:
+    ids = tokenizer(SAMPLE, truncation=True, max_length=PROBE_LENGTH)["input_ids"]
+    batching = Batching.of(model)
+    if (end := batching.end) is not None and end not in ids:
+        raise ValueError(f"it answers at token {end}, with which its tokenizer does not end a text")
+    # Unknown words may have become the token that pads.
+    word = min(set(range(len(tokenizer.all_special_ids) + 1)) - set(tokenizer.all_special_ids))
+    ids = [word if each == tokenizer.unk_token_id else each for each in ids] or [word]
+    padding = tokenizer.pad_token_id if batching.padding is None else batching.padding
+    return Batching(padding, end, harmless_side(model, ids, padding))
 
 
-def _with_adapters(model: Any, rank: int, new: set[str], classifies: bool) -> Any:
-    """Adapters on the body's linear layers. The head, and whatever else is new, trains whole."""
+def _probe_ids(model: Any) -> torch.Tensor:
+    """A short text, which ends as an encoder-decoder needs it to."""
+    count = getattr(model.config.get_text_config(), "vocab_size", PROBE_LENGTH)
+    ids, end = [i % count for i in range(PROBE_LENGTH)], Batching.of(model).end
+    return torch.tensor(ids if end is None else [*ids[1:], end], device=model.device)
+
+
+@torch.no_grad()
+def _learns_next_token(model: Any) -> bool:
+    """transformers also loads models that look ahead, or that leave it to us to shift labels."""
+    ids = _probe_ids(model)
+    other = torch.cat([ids[:-1], ids[-2:-1]])
+    ours, theirs = (model(input_ids=each[None], labels=each[None]) for each in (ids, other))
+    logits = ours.logits[0]
+    shifted, unshifted = cross_entropy(logits[:-1], ids[1:]), cross_entropy(logits, ids)
+    copies = torch.isclose(ours.loss, unshifted) and not torch.isclose(ours.loss, shifted)
+    return not copies and not differs(logits[:-1], theirs.logits[0, :-1])
+
+
+def _with_adapters(model: Any, name: str, rank: int, whole: set[str], task: str) -> Any:
+    """Adapters on the body's linear layers. The layers that `whole` names train without."""
     import peft
     from transformers.pytorch_utils import Conv1D
 
-    whole = {key.rpartition(".")[0] for key in new}
     linear = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-        and name.startswith(f"{model.base_model_prefix}.")
-        and name not in whole
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+        and path.startswith(f"{model.base_model_prefix}.")
+        and path not in whole
+        and not (model.config.model_type in MAMBAS and path.endswith(".out_proj"))
     }
     settings = peft.LoraConfig(
-        task_type="SEQ_CLS" if classifies else "CAUSAL_LM",
+        task_type=task,
         r=rank,
         lora_alpha=2 * rank,
         target_modules=list(linear),
-        modules_to_save=sorted(name for name in whole if not name.startswith("classifier.")),
+        modules_to_save=sorted(path for path in whole if not path.startswith("classifier.")),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
     )
-    return peft.get_peft_model(model, settings)
+    try:
+        adapted = peft.get_peft_model(model, settings, revision=Source.of(name).revision)
+        with torch.no_grad():
+            ids = _probe_ids(model)[None]
+            adapted(input_ids=ids, attention_mask=torch.ones_like(ids))
+    except (ValueError, TypeError, AttributeError) as error:
+        reason = str(error).partition(". ")[0]
+        raise InputError(f"peft cannot adapt {HUB}{name} ({reason}); leave out --lora") from None
+    return adapted
+
+
+def pretrained_parameters(module: Any) -> Iterator[nn.Parameter]:
+    """Those in the bodies that `from_pretrained` has loaded, anywhere in a module.
+
+    Adapters are left out, and so are poolers, which many checkpoints lack.
+    """
+    if hasattr(type(module), "base_model_prefix") and getattr(module, "name_or_path", None):
+        adapted = hasattr(module, "peft_config")
+        for name, parameter in module.base_model.named_parameters():
+            if "pooler" not in name and not (adapted and parameter.requires_grad):
+                yield parameter
+    else:
+        for child in module.children():
+            yield from pretrained_parameters(child)

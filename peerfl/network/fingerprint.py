@@ -18,6 +18,7 @@ from peerfl.defense.sketch import CountSketch
 NUMBERS = 32
 FINGERPRINT = struct.Struct(f"!{NUMBERS}d")
 TOLERANCE = 1e-4  # relative; or one rounding step, for a type that is coarser than this
+COARSEST = torch.finfo(torch.bfloat16).eps  # a step of float8 would let another model pass
 BLOCK = 1 << 18
 NORM_FLOOR = 0.01  # a lone bias near zero has a large relative rounding error
 
@@ -29,6 +30,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> bytes:
     for tensor in (each.detach() for each in tensors if each.numel()):
         values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
         step = torch.finfo(values.dtype).eps if values.is_floating_point() else 0
+        step = min(step, COARSEST)
         for block in values.tensor_split(math.ceil(len(values) / BLOCK)):
             block = block.cpu().double().nan_to_num(0, 1, -1)
             scale = block.norm(dim=0, keepdim=True) + NORM_FLOOR

@@ -8,11 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from peerfl.config import Config
+from peerfl.config.hub import Source
 from peerfl.config.settings import flag
 from peerfl.data.files.agreement import schema_of
 from peerfl.data.files.cells import key
 from peerfl.defense import needs
+from peerfl.learning.checkpoints import tokenizer_digest
+from peerfl.learning.pretrained import pretrained_parameters
 from peerfl.network.fingerprint import FINGERPRINT, alike, fingerprint
 from peerfl.node.member import make_rule
 from peerfl.topology import Topology
@@ -26,21 +31,21 @@ SETTINGS = (
     *("pull_budget", "wire_bits"),
 )
 GRAPH, SHAPES, INITIAL, FROZEN = "topology", "model shapes", "initial weights", "frozen weights"
-SCHEMA, CLASSES = "schema", "classes"
-NAMES = (*SETTINGS, GRAPH, SHAPES, SCHEMA, CLASSES)  # compared exactly
-WEIGHTS = (INITIAL, FROZEN)  # compared with a tolerance
+SCHEMA, CLASSES, TOKENIZER = "schema", "classes", "tokenizer"
+REVISION, PRETRAINED = "model revision", "pretrained weights"
+NAMES = (*SETTINGS, GRAPH, SHAPES, SCHEMA, CLASSES, TOKENIZER, REVISION)  # compared exactly
+WEIGHTS = (INITIAL, FROZEN, PRETRAINED)  # compared with a tolerance
+FOLDER = "none"  # the revision of a folder, which may be a copy of any
 DIGEST_SIZE = 8
 SIZE = DIGEST_SIZE * len(NAMES) + FINGERPRINT.size * len(WEIGHTS)
-SEEDING_ADVICE = (
-    "; call torch.manual_seed with one seed on every node before making the model, "
-    'or pass init="independent"'
-)
+SEEDING_ADVICE = "call torch.manual_seed with one seed on every node before making the model"
 
 
 @dataclass(frozen=True)
 class Parameters:
     values: dict[str, object]
     fingerprints: dict[str, bytes] = field(default_factory=dict)
+    base: str | None = None  # the --model, if that is a pretrained one
 
     @staticmethod
     def of(config: Config, flat: "FlatModel", topology: Topology) -> "Parameters":
@@ -56,19 +61,17 @@ class Parameters:
             SCHEMA: schema and schema.digest(),
             CLASSES: ",".join(map(key, schema.classes if schema else config.class_names)),
         }
-        if config.init != "shared":
-            return Parameters(values)
-        frozen = flat.shared_parameters(trainable=False).values()
-        weights = {INITIAL: fingerprint(flat.trainable.values()), FROZEN: fingerprint(frozen)}
-        return Parameters(values, weights)
+        if name := config.pretrained:
+            values[REVISION] = Source.of(name).commit or FOLDER
+            values[TOKENIZER] = tokenizer_digest(name) if config.reads_files else None
+        return Parameters(values, _fingerprints(config, flat), config.model if name else None)
 
     def digests(self) -> bytes:
         """What we tell another node, in `SIZE` bytes."""
         return b"".join(self._parts().values())
 
     def _parts(self) -> dict[str, bytes]:
-        texts = {name: repr(self.values.get(name)).encode() for name in NAMES}
-        parts = {name: hashlib.sha256(text).digest()[:DIGEST_SIZE] for name, text in texts.items()}
+        parts = {name: _digest(self.values.get(name)) for name in NAMES}
         nothing = bytes(FINGERPRINT.size)
         return parts | {name: self.fingerprints.get(name, nothing) for name in WEIGHTS}
 
@@ -77,6 +80,8 @@ class Parameters:
         names = []
         for name, ours in self._parts().items():
             part, theirs = theirs[: len(ours)], theirs[len(ours) :]
+            if name == REVISION and _digest(FOLDER) in (ours, part):
+                continue
             if not (alike(ours, part) if name in WEIGHTS else ours == part):
                 names.append(name)
         # Other weights are the news only when nothing else explains them.
@@ -88,5 +93,34 @@ class Parameters:
             else name
             for name in names
         ]
-        advice = SEEDING_ADVICE if set(WEIGHTS) & set(names) else ""
-        return f"it differs in {', '.join(described)}{advice}" if names else None
+        return f"it differs in {', '.join(described)}{self._advice(set(names))}" if names else None
+
+    def _advice(self, names: set[str]) -> str:
+        if names & {REVISION, TOKENIZER, PRETRAINED} or (self.base and names & set(WEIGHTS)):
+            seed = ", and seed whatever is random in it"
+            here = f" (--model is {self.base} here)" if self.base else seed
+            return f"; load the same revision of the pretrained model on every node{here}"
+        if FROZEN in names:
+            return f"; load the same frozen weights on every node, or {SEEDING_ADVICE}"
+        if INITIAL in names:
+            is_pretrained = PRETRAINED in self.fingerprints
+            return f"; {SEEDING_ADVICE}" + ("" if is_pretrained else ', or pass init="independent"')
+        return ""
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(repr(value).encode()).digest()[:DIGEST_SIZE]
+
+
+def _fingerprints(config: Config, flat: "FlatModel") -> dict[str, bytes]:
+    """`--init independent` frees only the weights that are both random and trained."""
+    loaded = set(map(id, pretrained_parameters(flat.module)))
+    groups: dict[str, list[Tensor]] = {}
+    for name, parameter in flat.module.named_parameters():
+        # peft keeps an unused original of each layer that trains whole.
+        if name not in flat.personal and ".original_module." not in name:
+            kind = INITIAL if parameter.requires_grad else FROZEN
+            groups.setdefault(PRETRAINED if id(parameter) in loaded else kind, []).append(parameter)
+    if config.init != "shared":
+        groups.pop(INITIAL, None)
+    return {name: fingerprint(tensors) for name, tensors in groups.items()}

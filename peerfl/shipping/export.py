@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from peerfl.config import Config, settings
+from peerfl.config.hub import pinned
+from peerfl.config.inputs import Inputs
 from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.data.files.agreement import schema_of
 from peerfl.data.files.schema import Number, Schema
 from peerfl.errors import InputError, PeerflError
-from peerfl.learning import pretrained
+from peerfl.learning import heads
+from peerfl.learning.checkpoints import load_tokenizer
 from peerfl.learning.sources import make_model
 from peerfl.results.folder import NodeFolder, make_directory
 
@@ -35,6 +37,8 @@ def export(run: Path, to: Path, rank: int | None = None, merge: bool = False) ->
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} exists and is not an empty folder; choose another --to")
     node = _choose(config, run, rank)
+    if config.pretrained:
+        config = _with_same_base(config, run)
     make_directory(to.parent)
     try:
         with tempfile.TemporaryDirectory(prefix=".peerfl-", dir=to.parent) as scratch:
@@ -61,6 +65,18 @@ def _choose(config: Config, run: Path, rank: int | None) -> NodeFolder:
     return done[rank]
 
 
+def _with_same_base(config: Config, run: Path) -> Config:
+    """The run's weights mean nothing on another base, or with another tokenizer."""
+    inputs = Inputs(run, config.nodes)
+    model = inputs.follow(config.model)
+    if inputs.difference("model", config.model, model):
+        raise InputError(
+            f"{config.model} is gone, or has changed since the run in {run} began; "
+            "put it back as it was"
+        )
+    return pinned(config.replace(model=model, resume=True))
+
+
 def _write(config: Config, node: NodeFolder, folder: Path, merge: bool) -> None:
     schema = schema_of(config) if config.reads_files else None
     weights = read_weights(node.model)
@@ -68,8 +84,8 @@ def _write(config: Config, node: NodeFolder, folder: Path, merge: bool) -> None:
         model = make_model(config, node.rank)
         load_weights(model, weights, node.model)
         schema = schema and _in_own_units(model, schema)
+        _save_tokenizer(load_tokenizer(config.pretrained, config.max_length), model, folder)
         _save_pretrained(model, folder, bool(config.lora), merge)
-        pretrained.load_tokenizer(config.pretrained, config.max_length).save_pretrained(folder)
     else:
         shutil.copyfile(node.model, folder / WEIGHTS)
     if schema:
@@ -97,23 +113,35 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], path: Path) -> No
     model.load_state_dict(weights, strict=False)
 
 
-@torch.no_grad()
 def _in_own_units(model: nn.Module, schema: Schema) -> Schema:
     """Folds a regression's scaling into its last layer, since `pipeline` reads no schema."""
     if not isinstance(target := schema.target, Number):
         return schema
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
-    *_, last = (each for each in layers if each.out_features == 1 and each.weight.requires_grad)
-    last.weight *= target.std
+    _, last = heads.output_layer(model)
+    heads.to_own_units(last, target)
     if last.bias is None:
         log.warning(
             f"this model's head has no bias, so add {target.mean:g} to its output; "
             "`peerfl predict` does"
         )
-    else:
-        last.bias.mul_(target.std).add_(target.mean)
     rest = Number(name=target.name, mean=target.mean if last.bias is None else 0, std=1)
     return schema.model_copy(update={"target": rest})
+
+
+def _save_tokenizer(tokenizer: Any, model: Any, folder: Path) -> None:
+    """A classifier's pads on the side that the model ignores, for a `pipeline` with batches.
+
+    A language model stops at the token with which the tokenizer ended the texts in training.
+    """
+    if not hasattr(model, "batching"):
+        ends = model.generation_config.eos_token_id
+        ends = [ends] if isinstance(ends, int) else ends or []
+        if tokenizer.eos_token_id not in (None, *ends):
+            model.generation_config.eos_token_id = [tokenizer.eos_token_id, *ends]
+    elif model.batching.side:
+        # Only what is among `init_kwargs` is saved.
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = model.batching.side
+    tokenizer.save_pretrained(folder)
 
 
 def _save_pretrained(model: Any, folder: Path, lora: bool, merge: bool) -> None:

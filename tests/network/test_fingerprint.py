@@ -53,7 +53,8 @@ def test_any_real_difference_is_named(change, named):
     other = model()
     change(other)
     assert difference(model(), other).startswith(f"it differs in {named};")
-    assert difference(model(), other, init="independent") is None
+    independent = difference(model(), other, init="independent")
+    assert independent == (difference(model(), other) if named == "frozen weights" else None)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 1e308])

@@ -1,5 +1,6 @@
 """Samples made of a table's rows: feature vectors, or tokenised text."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from peerfl.data.files.encoding import Features
+from peerfl.errors import InputError
 
 IGNORED = -100  # the label of padding, as in torch and transformers
 TOKENISED_AT_ONCE = 1024
@@ -40,12 +42,23 @@ class TextSamples:
     def __init__(self, tokenizer: Any, texts: Sequence[str], targets: np.ndarray | None) -> None:
         self.targets, self.padding = targets, tokenizer.pad_token_id
         self.tokens: list[np.ndarray] = []
+        self.segments: list[np.ndarray] = []
+        # Most tokenizers put a text in segment 0, which models assume. XLNet's does not.
+        has_segments = targets is not None and any(tokenizer("").get("token_type_ids", ()))
         for start in range(0, len(texts), TOKENISED_AT_ONCE):
             some = list(texts[start : start + TOKENISED_AT_ONCE])
             encoded = tokenizer(some, truncation=targets is not None, verbose=False)
+            if has_segments:
+                self.segments += (np.array(each, np.int8) for each in encoded["token_type_ids"])
             for ids in encoded["input_ids"]:
                 parts = _windows(tokenizer, ids) if targets is None else [ids or [self.padding]]
                 self.tokens += (np.array(part, np.int32) for part in parts)
+        highest = max((int(each.max()) for each in self.tokens), default=0)
+        if highest >= getattr(tokenizer, "embedded", math.inf):
+            raise InputError(
+                f"a text holds {tokenizer.convert_ids_to_tokens(highest)!r}, a token that the "
+                "tokenizer has but the model lacks; remove it, or resize the model's embeddings"
+            )
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -55,6 +68,9 @@ class TextSamples:
         labels = pad_sequence(tokens, batch_first=True, padding_value=IGNORED)
         real = labels != IGNORED
         inputs = {"input_ids": labels.where(real, self.padding), "attention_mask": real.long()}
+        if self.segments:
+            segments = [torch.from_numpy(self.segments[i]).long() for i in indices]
+            inputs["token_type_ids"] = pad_sequence(segments, batch_first=True)
         return inputs, labels if self.targets is None else torch.from_numpy(self.targets[indices])
 
 

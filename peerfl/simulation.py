@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from peerfl.attacks.base import Knowledge
 from peerfl.config import Config, settings
+from peerfl.config.hub import pinned
 from peerfl.data.checksum import DataChecksum
 from peerfl.data.files.agreement import keep_schema
 from peerfl.defense.vectors import mean_of
@@ -65,6 +66,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
     if config.members:
         raise InputError("a simulation has no network, so --members does not apply")
     check_free(config)
+    config = pinned(config)
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         device = machine.claim(config.replace(threads=config.threads or 1), 1)

@@ -9,6 +9,7 @@ import yaml
 from pydantic import ValidationError
 
 from peerfl.config.datasets import emnist_in
+from peerfl.config.hub import as_resumed
 from peerfl.config.inputs import Inputs
 from peerfl.config.jobs import HUB, is_data_file
 from peerfl.config.model import CODE, Config
@@ -54,7 +55,7 @@ def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Co
             del given["radius"]  # what it came to mean at the run's start
         inputs = Inputs(resuming.out, stored.nodes)
         kept = {key: inputs.follow(v) for key, v in stored.model_dump(exclude=TRANSIENT).items()}
-        config = validate(defaults | kept | given)
+        stored, config = as_resumed(stored, validate(defaults | kept | given))
         if stored.dataset != "emnist":  # a run begun with 62 outputs keeps them
             config = _with_split(config)
         fixed = Config.model_fields.keys() - OPERATIONAL

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from peerfl.config import Config, settings
+from peerfl.config.hub import pinned
 from peerfl.config.jobs import require_shared_schema
 from peerfl.errors import InputError
 from peerfl.launch.control import Launch
@@ -51,7 +52,7 @@ def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Co
         read_secret(config, _is_exposed(config))
     check_real(config)
     require_shared_schema(config)
-    return config
+    return pinned(config)
 
 
 def _gather_member(

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from peerfl.config import Config
+from peerfl.config.hub import pinned
 from peerfl.errors import InputError, PeerflError
 from peerfl.launch.control import Launch
 from peerfl.launch.joining import check_real
@@ -49,6 +50,7 @@ def get_ready(config: Config) -> Iterator[Path]:
     from peerfl.node.preflight import try_once
 
     check_device(config, config.nodes)
+    config = pinned(config)
     in_a_child(try_once, config)
     with occupy(config) as config:
         out = prepare(config, range(config.nodes))

@@ -29,6 +29,9 @@ class FlatModel:
         if not self.trainable:
             left = " besides the --personal ones" if self.personal else ""
             raise InputError(f"the model has no trainable parameters{left}")
+        for name, parameter in self.trainable.items():
+            if parameter.element_size() == 1:
+                raise InputError(f"{name} is float8, which cannot be trained; freeze it")
         self._buffer_names = [name for name in _mixable(module) if name not in self.personal]
         self.trained_buffers: set[str] = set()  # those that our own training has ever changed
         tensors = self._tensors()
@@ -177,6 +180,7 @@ def _mixable(module: nn.Module) -> list[str]:
         if name in persistent
         and id(buffer) not in observed
         and as_real(buffer).is_floating_point()
+        and buffer.element_size() > 1  # float8 only stores frozen weights
         and buffer.isfinite().all()
     ]
 

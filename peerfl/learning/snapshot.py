@@ -28,7 +28,7 @@ class Snapshot:
     def _frozen_sums(self) -> dict[str, float]:
         frozen = self.flat.shared_parameters(trainable=False)
         names = frozen.keys() - self.flat.trainable.keys()
-        return {name: float(as_real(frozen[name]).sum().nan_to_num()) for name in names}
+        return {name: _sum(frozen[name]) for name in names}
 
     def is_finite(self) -> bool:
         """Whether training has kept the model finite."""
@@ -78,3 +78,9 @@ class Snapshot:
             owner, _, leaf = name.rpartition(".")
             if (owner in tracking and leaf.startswith("running_")) or not torch.equal(old, new):
                 flat.trained_buffers.add(name)
+
+
+def _sum(tensor: Tensor) -> float:
+    """torch cannot add float8 numbers, so their bytes stand in for them."""
+    values = tensor.view(torch.uint8) if tensor.element_size() == 1 else as_real(tensor)
+    return float(values.sum().nan_to_num())

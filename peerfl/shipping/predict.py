@@ -76,13 +76,9 @@ def _schema(folder: Path) -> Schema:
 
 
 def _on_text(folder: Path, texts: list[str]) -> Forward:
-    with pretrained.hugging_face(str(folder)) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(
-            str(folder), use_safetensors=True, trust_remote_code=False
-        ).eval()
+    tokenizer, model = pretrained.load_exported(str(folder))
     samples = TextSamples(tokenizer, texts, np.zeros(len(texts)))
-    return lambda rows: model(**samples.batch(rows)[0]).logits
+    return lambda rows: model.batching(lambda part: model(**part), samples.batch(rows)[0])["logits"]
 
 
 def _on_table(folder: Path, schema: Schema, table: Table, own_model: str | None) -> Forward:

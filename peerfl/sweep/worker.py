@@ -21,6 +21,7 @@ import psutil
 import peerfl
 from peerfl.config import settings
 from peerfl.errors import PeerflError
+from peerfl.support.redaction import without_cells
 
 
 def kill_tree(pid: int) -> None:
@@ -59,8 +60,9 @@ def _attempt(mode: str, options: dict[str, Any]) -> str | None:
         peerfl.simulate(**options)
         return None
     except PeerflError as error:
-        print(error, file=sys.stderr)
-        return str(error)
+        message = without_cells(str(error))
+        print(message, file=sys.stderr)
+        return message
     except Exception as error:
         traceback.print_exc()
         return f"{type(error).__name__}: {error}"
@@ -70,8 +72,11 @@ def _attempt(mode: str, options: dict[str, Any]) -> str | None:
 
 def _launch(options: dict[str, Any], log: Path) -> str | None:
     flags = [flag for key, value in options.items() for flag in _flags(key, value)]
-    status = subprocess.run([sys.executable, "-m", "peerfl", "run", *flags]).returncode
-    if status == 0:
+    command = [sys.executable, "-m", "peerfl", "run", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as run:
+        for line in run.stderr or ():
+            print(without_cells(line), end="", file=sys.stderr, flush=True)
+    if (status := run.returncode) == 0:
         return None
     _, found, message = log.read_text(errors="replace").rpartition("Error: ")
     return message.strip() if found else f"peerfl run ended with status {status}"

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 GAPS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "-"})
 LARGEST = 1e30  # well within float32
 
+_YES_OR_NO = frozenset({"yes", "no", "y", "n", "true", "false", "0", "1"})
 _WHOLE = re.compile(r"(-?\d+)\.0+")
 _PLAIN = re.compile(r"-?\d{1,20}(\.\d+)?")  # nearly every cell, and quick to tell
 _DATE = re.compile(r"\d{1,4}([-/. ])(\d\d?|[a-z]{3,9})\1\d{1,4}([ t].*)?|[a-z]{3,9} \d\d?, \d{4}")
@@ -35,6 +36,10 @@ def is_gap(cell: str) -> bool:
     return cell.strip().lower() in GAPS
 
 
+def are_yes_or_no(values: Iterable[str]) -> bool:
+    return all(key(value) in _YES_OR_NO or is_gap(value) for value in values)
+
+
 def _bare(cell: str) -> str:
     text = unicodedata.normalize("NFKC", cell).translate(_ORNAMENTS)
     return text.strip().lower().replace(" %", "%")
@@ -48,6 +53,10 @@ def looks_like_a_date(cell: str) -> bool:
     """In any order of day, month and year. `1.234.567` is a number."""
     text = _bare(cell)
     return bool(_DATE.fullmatch(text)) and not _NUMBER[","].fullmatch(text)
+
+
+def looks_measured(cell: str) -> bool:
+    return looks_numeric(cell) or looks_like_a_date(cell)
 
 
 def days(cell: str) -> float:

@@ -11,6 +11,7 @@ from peerfl.config import Config
 from peerfl.config.jobs import for_rank
 from peerfl.data import partitions
 from peerfl.data.files import encoding
+from peerfl.data.files.checks import check_not_nested
 from peerfl.data.files.examples import TableSamples, TextSamples
 from peerfl.data.files.schema import Number, Schema
 from peerfl.data.files.table import read_table
@@ -24,9 +25,11 @@ HELD_OUT = 5  # one row in so many
 class _File:
     """A file whose every cell has been checked against the schema."""
 
-    def __init__(self, path: Path, schema: Schema, tokenizer: Any) -> None:
+    def __init__(self, path: Path, schema: Schema, tokenizer: Any, resumed: bool) -> None:
         self.path, self.target, self.tokenizer = path, schema.target, tokenizer
         table = read_table(path, [*([self.target.name] if self.target else []), *schema.inputs])
+        if schema.text and not resumed:  # a run that has started may finish
+            check_not_nested(table, table.column(schema.text))
         self.rows = np.arange(len(table))
         self.targets = encoding.targets(table, self.target) if self.target else None
         self.texts = table.column(schema.text).cells() if schema.text else []
@@ -53,13 +56,13 @@ def load_file_shards(
 
     @lru_cache(maxsize=1)
     def parts(path: Path) -> tuple[_File, partitions.Rows]:
-        file = _File(path, schema, tokenizer)
+        file = _File(path, schema, tokenizer, config.resume)
         whole = [file.rows] * config.nodes
         return file, whole if config.file_per_node else _partition(config, schema, file)
 
     @cache
     def held_out(path: Path) -> Samples:
-        file = _File(path, schema, tokenizer)
+        file = _File(path, schema, tokenizer, config.resume)
         return file.samples(file.rows)
 
     def shard(rank: int) -> tuple[Samples, Samples]:

@@ -63,10 +63,13 @@ class Table:
             try:
                 parsed[code] = parse(value)
             except ValueError as error:
-                row = self.rows[np.argmax(column.codes == code)]
-                where = f"{self.path}, row {row}, column {column.name!r}"
+                where = self.where(column, int(np.argmax(column.codes == code)))
                 raise InputError(f"{where}: {error}") from None
         return parsed[column.codes]
+
+    def where(self, column: Column, index: int) -> str:
+        """The start of a message that quotes a cell, by which `without_cells` knows it."""
+        return f"{self.path}, row {self.rows[index]}, column {column.name!r}"
 
 
 def read_table(path: Path, expected: Collection[str]) -> Table:
@@ -187,8 +190,10 @@ def _find_header(path: Path, file: TextIO, expected: Collection[str]) -> tuple[s
     def matches(names: list[str]) -> int:
         return len(wanted.intersection(map(key, names)))
 
-    best = max(candidates, key=lambda row: (matches(row[2]), sum(map(bool, row[2]))))
+    # The first cell does not count, since a data frame's index has no name.
+    best = max(candidates, key=lambda row: (matches(row[2]), sum(map(bool, row[2][1:]))))
     if wanted and not matches(best[2]):
-        names = max(candidates, key=lambda row: (-row[1], len(row[2])))[2]
+        first = max(candidates, key=lambda row: (-row[1], len(row[2])))[2]
+        names = [" ".join(name.split()) for name in first]
         raise InputError(f"{path}: {unknown('column', next(iter(expected)), names)}")
     return best

@@ -40,15 +40,15 @@ def test_the_command_describes_each_column(tmp_path):
         **dict.fromkeys(["patient_id", "note"], "ignored"),
     }
     weights = [float(row["weight"]) for row in rows if row["weight"]]
-    assert columns["weight"]["mean"] == pytest.approx(statistics.fmean(weights))
-    assert columns["weight"]["std"] == pytest.approx(statistics.pstdev(weights), rel=1e-5)
+    assert columns["weight"]["mean"] == round(statistics.fmean(weights))
+    assert columns["weight"]["std"] == round(statistics.pstdev(weights))
     assert columns["city"]["categories"] == ["Köln", "Lyon", "Oslo"]
 
 
 def test_whole_numbers_with_few_values_are_classes_unless_told_otherwise(tmp_path):
     table = table_of(tmp_path, [{"x": i, "y": ["2", "10", "1.0", "1"][i % 4]} for i in range(40)])
     assert infer(table, "y").classes == ("1", "2", "10")
-    assert infer(table, "y", regress=True).target.mean == 3.5
+    assert infer(table, "y", regress=True).target.mean == round(3.5)
     assert infer(table, "x").target.kind == "number"
     assert infer(table, "y", categories=["x"]).columns[0].kind == "category"
 
@@ -57,7 +57,8 @@ def test_the_order_of_rows_and_columns_leaves_the_digest_alone(tmp_path):
     rows = list(patients(50))
     first = infer(table_of(tmp_path, rows), "cost")
     second = infer(table_of(tmp_path, rows[::-1], columns=list(rows[0])[::-1]), "cost")
-    assert first.digest() == second.digest() != infer(table_of(tmp_path, rows[1:]), "cost").digest()
+    older = infer(table_of(tmp_path, [row | {"age": row["age"] + 20} for row in rows]), "cost")
+    assert first.digest() == second.digest() != older.digest()
 
 
 def test_a_row_becomes_scaled_numbers_gap_marks_and_one_hot_categories(tmp_path):
@@ -136,22 +137,23 @@ def test_dates_count_in_days_unless_their_order_is_in_doubt(tmp_path, caplog):
         {"seen": "1970-01-11", "born": "03/04/1960", "sum": "1.234.567", "y": "a"},
         {"seen": "1970/01/31 12:00", "born": "05.06.1961", "sum": "2.000.000", "y": "b"},
     ]
-    schema = infer(table_of(tmp_path, rows), "y")
+    schema = infer(table_of(tmp_path, rows * 5), "y")
     born, seen, total = schema.columns
-    assert (seen.kind, seen.mean, total.kind, born.kind) == ("date", 20.25, "number", "ignored")
+    assert (seen.kind, seen.mean, total.kind, born.kind) == ("date", 20, "number", "ignored")
     assert "ignoring 'born'" in caplog.text
     with pytest.raises(InputError, match="row 2, column 'seen': '01/02/1970' is not a date"):
         encoding.features(table_of(tmp_path, [rows[0] | {"seen": "01/02/1970"}]), schema)
 
 
-def test_likely_misspellings_are_warned_of(tmp_path, caplog):
+def test_likely_misspellings_are_named(tmp_path, caplog):
     rows = list(patients(100))
     schema = infer(table_of(tmp_path, rows), "risk")
     encoding.features(table_of(tmp_path, [*rows, rows[0] | {"city": "Bonn"}]), schema)
     assert not caplog.text
     encoding.features(table_of(tmp_path, [rows[0] | {"city": "OSL"}]), schema)
-    infer(table_of(tmp_path, [*rows, rows[0] | {"risk": "lwo"}]), "risk")
-    assert "none of the values in 'city'" in caplog.text and "class 'lwo'" in caplog.text
+    assert "none of the values in 'city'" in caplog.text
+    with pytest.raises(InputError, match=r"row 102, column 'risk': the class 'lwo'.* misspelt"):
+        infer(table_of(tmp_path, [*rows, rows[0] | {"risk": "lwo"}]), "risk")
 
 
 def test_a_schema_without_a_target_leaves_the_choice_to_the_run(tmp_path):

@@ -1,0 +1,114 @@
+"""What a schema may show of a table: only what rests on many rows, of several people."""
+
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+
+from peerfl.data.files import cells
+from peerfl.data.files.people import EMAIL, MIN_PEOPLE, People, may_name_people, names_people
+from peerfl.data.files.schema import Category, Number, Schema
+from peerfl.data.files.table import Column, Table
+
+MIN_ROWS = 10  # behind a mean, or a category that has under a tenth of the rows
+# The mean and deviation of a column that shows none of its own. For dates, 2020 and ten years.
+UNSCALED = {"number": (0.0, 1.0), "date": (18262.0, 3652.0)}
+_LONG_NUMBER = re.compile(r"(\d[ ()./-]*){5}")  # a telephone, an account, a birthday or a sum
+
+
+def rows_by_value(column: Column) -> dict[str, np.ndarray]:
+    """The rows that hold each value, by its key."""
+    keys: dict[str, int] = {}
+    merged = np.array([keys.setdefault(cells.key(value), len(keys)) for value in column.values])
+    codes = merged[column.codes]
+    groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+    return dict(zip(keys, groups, strict=True))
+
+
+class Disclosure:
+    """The values and statistics of one table that may be shared."""
+
+    def __init__(self, table: Table) -> None:
+        self._people, self._traits = People.of(table), People.of_traits(table)
+        self.unscaled: list[str] = []  # the columns that had no statistics to show
+
+    def common_values(self, column: Column, names: Iterable[str]) -> list[str]:
+        """Those of the column's values that a schema may list."""
+        if may_name_people(column):
+            return []
+        rows, fewest = rows_by_value(column), min(MIN_ROWS, len(column.codes) / 10)
+        return [
+            name
+            for name in names
+            if len(own := rows[cells.key(name)]) >= fewest
+            and not (EMAIL.search(name) or _LONG_NUMBER.search(name))
+            and self._count(column, own) >= MIN_PEOPLE
+        ]
+
+    def number(self, column: Column, values: np.ndarray, kind: Literal["number", "date"]) -> Number:
+        if not (scaling := self._scaling(column, values)):
+            self.unscaled.append(column.name)
+        mean, std = scaling or UNSCALED[kind]
+        return Number(name=column.name, kind=kind, mean=mean, std=std)
+
+    def _count(self, column: Column, rows: np.ndarray, but: Column | None = None) -> int:
+        """The people behind some of a column's rows. Rows that agree in a trait are one's."""
+        if self._traits.count(rows, 2, but=column) < 2:
+            return 1
+        return self._people.count(rows, but=but)
+
+    def _scaling(self, column: Column, values: np.ndarray) -> tuple[float, float] | None:
+        """A rounded mean and deviation that nobody dominates, or None if too few are behind them.
+
+        A value that most rows share has the mean 0, and its order of magnitude as the deviation.
+        """
+        rows = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+        if len(rows) < MIN_ROWS or self._count(column, rows) < MIN_PEOPLE:
+            return None
+        low, high = sorted(values[self._edge(column, order)] for order in (rows, rows[::-1]))
+        if low == high:
+            if 2 * np.count_nonzero(values == low) <= len(values):
+                return None
+            return 0.0, 10.0 ** math.ceil(math.log10(abs(low) or 1))
+        margin = (high - low) / 2
+        known = values[rows].clip(low - margin, high + margin)
+        weights = self._weights(column, values, rows)
+        mean = np.average(known, weights=weights)
+        std = margin * math.sqrt(np.average(((known - mean) / margin) ** 2, weights=weights))
+        # So coarse that the difference of two schemas does not give a row's value away.
+        digits = int(round(weights.sum()) >= 100) - math.floor(math.log10(std))
+        return round(float(mean), digits) + 0.0, round(std, digits)  # -0.0 would show a sign
+
+    def _edge(self, column: Column, rows: np.ndarray) -> int:
+        """The first row of the fifth person, or of the third in a small table."""
+        rank = MIN_PEOPLE if self._people.count(rows, 4 * MIN_PEOPLE) == 4 * MIN_PEOPLE else 3
+        places = range(len(rows))
+        return rows[bisect_left(places, rank, key=lambda n: self._count(column, rows[: n + 1]))]
+
+    def _weights(self, column: Column, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Of the sorted rows. A value that a few people repeat counts once for each of them."""
+        weights = self._people.weights(rows)
+        _, starts, counts = np.unique(values[rows], return_index=True, return_counts=True)
+        heavy = counts >= max(MIN_PEOPLE, len(rows) / 50)
+        for start, count in zip(starts[heavy], counts[heavy], strict=True):
+            same = slice(start, start + count)
+            if (found := self._count(column, rows[same], but=column)) < MIN_PEOPLE:
+                weights[same] = np.minimum(weights[same], found / count)
+        return weights
+
+
+def columns_that_list_people(schema: Schema) -> list[str]:
+    """What the schema alone shows to be personal, as in one that an earlier release made."""
+    return [
+        column.name
+        for column in schema.columns
+        if isinstance(column, Category)
+        and column.categories
+        and (
+            names_people(column.name, column.categories)
+            or any(map(EMAIL.search, column.categories))
+        )
+    ]

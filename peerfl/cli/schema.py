@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @click.option("--classes", metavar="A,B,C", help="All sites' labels, if this file may lack some.")
 @click.option("--regress", is_flag=True, help="Predict a number, though the target has few values.")
 @click.option("--categories", metavar="COLUMN,...", help="Columns whose numbers are only names.")
+@click.option("--force", is_flag=True, help="Replace the file at --to, whatever it holds.")
 def schema(
     file: Path,
     to: Path | None,
@@ -27,6 +28,7 @@ def schema(
     classes: str | None,
     regress: bool,
     categories: str | None,
+    force: bool,
 ) -> None:
     """Describe a table's columns, classes and scaling, for all sites to share.
 
@@ -36,6 +38,7 @@ def schema(
     from peerfl.data.files.inference import infer
     from peerfl.data.files.table import read_table
     from peerfl.results.folder import make_directory
+    from peerfl.support.files import refuse_to_replace
 
     if regress and classes:
         raise InputError("--regress predicts a number, so --classes does not apply")
@@ -55,6 +58,8 @@ def schema(
     if to is None:
         click.echo(made.model_dump_json(indent=2))
         return
+    if not force:
+        refuse_to_replace(to, made.is_in, "choose another --to, or add --force")
     make_directory(to.parent)
     made.save(to)
     click.echo(f"{_describe(made)}\nWrote {to}, from {len(table):,} rows. Check it, then share it.")

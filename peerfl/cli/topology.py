@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from peerfl.errors import InputError
+from peerfl.support.files import refuse_to_replace, replacing
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from peerfl.topology import Topology
 
 IMAGE_FORMATS = (".png", ".svg", ".pdf")
+TITLE = "Drawn by peerfl topology"  # in an image's metadata, which tells ours from other files
 MAX_LISTED = 32
 MAX_DRAWN = 500_000
 MAX_SEARCH = 10**7  # nodes × links; the diameter takes a search from every node
@@ -40,6 +42,8 @@ def topology(
         raise InputError("give the topology once: as the argument, or as --topology")
     if draw and draw.suffix.lower() not in IMAGE_FORMATS:
         raise InputError(f"--draw {draw}: the name must end in {', '.join(IMAGE_FORMATS)}")
+    if draw:
+        refuse_to_replace(draw, _is_a_drawing, "delete it, or choose another --draw")
     chosen = _load(spec or named or "full", nodes, seed)
     links = chosen.adjacency(round)
     if draw and links.sum() > 2 * MAX_DRAWN:
@@ -98,13 +102,18 @@ def _ranks(nodes: Iterable[int]) -> str:
     return (" ".join(map(str, ranks[:MAX_LISTED])) or "none") + more
 
 
+def _is_a_drawing(path: Path) -> bool:
+    return TITLE.encode() in path.read_bytes()
+
+
 def _draw(graph: "nx.Graph", path: Path) -> None:
-    from peerfl.report.figures import render, style
+    from peerfl.report.figures import style
     from peerfl.report.network import draw_network
     from peerfl.results.folder import make_directory
-    from peerfl.support.files import write_atomically
 
-    with style():
-        image = render(draw_network(graph, size=(5, 5)), path.suffix[1:].lower())
+    kind = path.suffix[1:].lower()
+    metadata = {"Title": TITLE} | ({"Date": None} if kind == "svg" else {})
     make_directory(path.parent)
-    write_atomically(path, image)
+    with style(), replacing(path) as partial:
+        figure: Any = draw_network(graph, size=(5, 5)).figure
+        figure.savefig(partial, format=kind, dpi=150, metadata=metadata)

@@ -22,17 +22,21 @@ from peerfl.learning.models import TableMlp
 from peerfl.results.folder import make_directory
 from peerfl.shipping.export import FORMAT, MANIFEST, WEIGHTS, load_weights, read_weights
 from peerfl.support import plugins
-from peerfl.support.files import read_text, write_atomically
+from peerfl.support.files import read_text, refuse_to_replace, write_atomically
 
 BATCH = 32
 Forward = Callable[[np.ndarray], Tensor]
 
 
 @torch.no_grad()
-def predict(folder: Path, file: Path, to: Path, own_model: str | None = None) -> int:
+def predict(
+    folder: Path, file: Path, to: Path, own_model: str | None = None, force: bool = False
+) -> int:
     """Writes a line for each of the file's rows, in its order, and returns their count."""
     if to.resolve() == file.resolve():
         raise InputError(f"--to would overwrite the table {file}")
+    if not force:
+        refuse_to_replace(to, _holds_predictions, "choose another --to, or add --force")
     name, schema = _model_name(folder), _schema(folder)
     if own_model and (name.startswith(HUB) or not plugins.is_reference(own_model)):
         raise InputError("--model is the FILE.py:NAME of your own model for a table")
@@ -51,6 +55,11 @@ def predict(folder: Path, file: Path, to: Path, own_model: str | None = None) ->
     make_directory(to.parent)
     write_atomically(to, text.getvalue())
     return len(table)
+
+
+def _holds_predictions(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.readline(64) in (b"row,prediction\n", b"row,prediction,probability\n")
 
 
 def _model_name(folder: Path) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -86,9 +86,13 @@ class Key(str):
     where: str
 
 
+class Null(str):
+    """`null` or `~` in a list, as it was spelt: a name among classes, but no value on an axis."""
+
+
 def _build(path: Path, node: yaml.Node) -> Any:
     if isinstance(node, yaml.SequenceNode):
-        return [_build(path, item) for item in node.value]
+        return [Null(n.value) if n.tag.endswith(":null") else _build(path, n) for n in node.value]
     if not isinstance(node, yaml.MappingNode):
         return None if node.tag.endswith(":null") else node.value
     mapping: dict[str, Any] = {}
@@ -99,6 +103,16 @@ def _build(path: Path, node: yaml.Node) -> Any:
             raise InputError(f"{key.where}: duplicate key {key!r}")
         mapping[key] = _build(path, value)
     return mapping
+
+
+def refuse_to_replace(path: Path, is_ours: Callable[[Path], bool], advice: str) -> None:
+    """Lets a path pass that is free, an empty file, or a file that `is_ours` to write again."""
+    try:
+        if not path.exists() or (path.is_file() and (not path.stat().st_size or is_ours(path))):
+            return
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    raise InputError(f"{path} exists, and what it holds would be lost; {advice}")
 
 
 @contextmanager

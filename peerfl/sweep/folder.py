@@ -15,7 +15,7 @@ from peerfl.errors import InputError
 from peerfl.results.folder import FORMAT, make_directory
 from peerfl.results.outcome import Outcome, phase_seconds
 from peerfl.results.summary import write_summary
-from peerfl.support.files import write_atomically
+from peerfl.support.files import refuse_to_replace, write_atomically
 from peerfl.sweep.grid import Cell
 from peerfl.sweep.table import write_table
 
@@ -35,6 +35,8 @@ class SweepFolder:
         """Holds the folder for one sweep, and notes which of its runs belong to this grid."""
         if (self.path / "config.yaml").exists():
             raise InputError(f"{self.path} holds a run, not a sweep; choose another --out")
+        for path in (self.manifest, self.table, self.page):
+            refuse_to_replace(path, lambda _: self._holds_a_sweep(), "choose another --out")
         make_directory(self.path / "runs")
         try:
             held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
@@ -44,6 +46,10 @@ class SweepFolder:
             runs = {cell.name: _stated(cell.config) for cell in cells}
             write_atomically(self.manifest, json.dumps({"format": FORMAT, "runs": runs}, indent=1))
             yield
+
+    def _holds_a_sweep(self) -> bool:
+        """Its runs show it, if its manifest is damaged."""
+        return "runs" in _read(self.manifest) or any(self.path.glob("runs/*/outcome.json"))
 
     def cells(self) -> list[Cell]:
         manifest = _read(self.manifest)

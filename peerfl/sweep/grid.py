@@ -12,12 +12,13 @@ from typing import Any
 
 from peerfl.config import Config, settings, share_of
 from peerfl.errors import InputError, unknown
-from peerfl.support.files import read_yaml
+from peerfl.support.files import Null, read_yaml
 from peerfl.topology import Topology
 
 MAX_CELLS = 20_000
 MODES = ("simulate", "run")
 ATTACK_SETTINGS = ("attack", "byzantine", "attack_scale", "omniscient")
+LISTS = ("classes", "personal")  # settings whose one value may be a list
 Values = dict[str, Any]
 
 
@@ -48,7 +49,7 @@ def read_grid(file: Path | str, **options: Any) -> Grid:
     out = settings.validate({"out": base.pop("out", Path("runs", file.stem).absolute())}).out
     assert out
     for key, value in base.items():
-        if isinstance(value, list | dict):
+        if isinstance(value, dict) or (isinstance(value, list) and key not in LISTS):
             raise InputError(f"{_where(key)} has several values; put it under `grid:`")
 
     blocks = blocks if isinstance(blocks, list) else [blocks]
@@ -92,7 +93,8 @@ def _merge(*layers: Mapping[str, Any]) -> Values:
 def _items(key: str, value: Any) -> list[Any]:
     if value == []:
         raise InputError(f"{_where(key)} has no values")
-    return value if isinstance(value, list) else [value]
+    items = value if isinstance(value, list) else [value]
+    return [None if isinstance(item, Null) else item for item in items]
 
 
 def _count(block: Values) -> int:

@@ -10,6 +10,7 @@ from peerfl.data.files.inference import MAX_CATEGORIES, infer
 from peerfl.data.files.schema import Category, Classes, Number, Schema
 from peerfl.data.files.table import TEXT, read_table
 from peerfl.errors import InputError, unknown
+from peerfl.support.files import refuse_to_replace
 
 REGRESSION = ("mse", "l1")  # losses
 
@@ -27,6 +28,8 @@ def schema_of(config: Config) -> Schema:
         )
     if kept and config.resume and schema != Schema.load(kept):
         raise InputError(f"{path} differs from {kept}, with which the run started")
+    if config.out and not kept:
+        refuse_to_replace(config.out / SCHEMA_FILE, schema.is_in, "choose another --out")
     return schema
 
 

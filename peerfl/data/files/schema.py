@@ -125,6 +125,13 @@ class Schema(_Strict):
         content = json.dumps(self.model_dump(mode="json"), indent=2, ensure_ascii=False)
         write_atomically(path, content + "\n")
 
+    def is_in(self, path: Path) -> bool:
+        """Whether the file holds this very schema, so that saving it there loses nothing."""
+        try:
+            return json.loads(read_text(path)) == self.model_dump(mode="json")
+        except (ValueError, RecursionError):
+            return False
+
     @classmethod
     def load(cls, path: Path) -> Self:
         text = read_text(path)

@@ -25,7 +25,8 @@ SPELLINGS = {
 
 def schema_of(folder, rows, *options):
     path = folder / "schema.json"
-    command("schema", write_csv(folder / "t.csv", rows), *options, "--to", path, "--force")
+    path.unlink(missing_ok=True)
+    command("schema", write_csv(folder / "t.csv", rows), *options, "--to", path)
     return json.loads(path.read_text())
 
 

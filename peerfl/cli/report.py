@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from peerfl.errors import InputError
+from peerfl.support.files import refuse_to_replace
 from peerfl.support.text import printable
 
 if TYPE_CHECKING:
@@ -38,11 +39,18 @@ def report(folders: tuple[Path, ...], out: Path | None, merge: bool, to: Path | 
             click.echo(f"Warning: {printable(warning)}", err=True)
         click.echo(to / "report.html")
         return
-    outcomes = [outcome for folder in distinct for outcome in _rewrite(folder)]
     if out or len(distinct) > 1:
         out = out or Path("comparison.html")
+        refuse_to_replace(out, _is_a_report, "delete it, or choose another --out")
+    outcomes = [outcome for folder in distinct for outcome in _rewrite(folder)]
+    if out:
         make_directory(out.parent)
         click.echo(write_comparison(out, outcomes, out.stem))
+
+
+def _is_a_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return " · peerfl</title>".encode() in file.read(4096)
 
 
 def _rewrite(folder: Path) -> list["Outcome"]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from peerfl.errors import PeerflError
 from peerfl.results.folder import FORMAT, NodeFolder
 from peerfl.support.files import write_atomically
+from peerfl.support.redaction import without_cells
 
 log = logging.getLogger("peerfl")
 
@@ -19,7 +20,8 @@ class Failure(NamedTuple):
 
 
 def record_failure(folder: NodeFolder, error: PeerflError) -> None:
-    content = {"format": FORMAT, "message": str(error), "exit_status": error.exit_status}
+    message = without_cells(str(error))
+    content = {"format": FORMAT, "message": message, "exit_status": error.exit_status}
     try:
         write_atomically(folder.error, json.dumps(content, indent=2))
     except PeerflError:

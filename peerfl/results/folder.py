@@ -11,7 +11,7 @@ from typing import Any
 
 from peerfl.config import Config, settings
 from peerfl.errors import InputError
-from peerfl.support.files import write_atomically
+from peerfl.support.files import refuse_to_replace, write_atomically
 
 FORMAT = 1
 RUN_LOCK = ".lock"  # held by a command that runs all the nodes
@@ -236,6 +236,9 @@ def check_free(config: Config) -> None:
         folders = [each for each in folders if each.recorded_bytes or each.finished]
     if not config.resume and (folders or (config.out / "config.yaml").exists()):
         raise InputError(occupied(config.out))
+    if not config.resume and not (config.out / RUN_LOCK).exists():
+        for name in ("inputs.json", "summary.json", "report.html"):
+            refuse_to_replace(config.out / name, lambda _: False, "choose another --out")
 
 
 def prepare(config: Config, ranks: Iterable[int]) -> Path:

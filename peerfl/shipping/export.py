@@ -16,6 +16,7 @@ from peerfl.config.hub import pinned
 from peerfl.config.inputs import Inputs
 from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.data.files.agreement import schema_of
+from peerfl.data.files.disclosure import columns_that_list_people
 from peerfl.data.files.schema import Number, Schema
 from peerfl.errors import InputError, PeerflError
 from peerfl.learning import heads
@@ -28,7 +29,9 @@ FORMAT = 1
 MANIFEST, WEIGHTS = "peerfl.json", "model.safetensors"
 
 
-def export(run: Path, to: Path, rank: int | None = None, merge: bool = False) -> int:
+def export(
+    run: Path, to: Path, rank: int | None = None, merge: bool = False, force: bool = False
+) -> int:
     """Returns the rank that it took. The folder appears whole, or not at all."""
     # The run's own copy of the schema, wherever the original is by now.
     config = settings.load(run).model_copy(update={"out": run, "schema": None})
@@ -36,6 +39,11 @@ def export(run: Path, to: Path, rank: int | None = None, merge: bool = False) ->
         raise InputError(f"--merge folds in LoRA adapters, and the run in {run} has none")
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} exists and is not an empty folder; choose another --to")
+    if config.reads_files and not force and (names := columns_that_list_people(schema_of(config))):
+        raise InputError(
+            f"{run / SCHEMA_FILE} lists people in {', '.join(map(repr, names))}, and the export "
+            "would too; train again without that list, or add --force"
+        )
     node = _choose(config, run, rank)
     if config.pretrained:
         config = _with_same_base(config, run)

@@ -95,7 +95,7 @@ def test_a_head_without_a_bias_leaves_the_mean_to_predict(tmp_path, caplog):
     record, _ = train(tmp_path, tmp_path / "base", 12, target="Stars")
     errors = np.array(predicted(tmp_path), float) - [row["Stars"] for row in TESTED]
     assert record["metrics"]["mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-4)
-    assert "add 500.688 to its output" in caplog.text
+    assert "add 500 to its output" in caplog.text
 
 
 @pytest.mark.parametrize("lora", [None, 4])

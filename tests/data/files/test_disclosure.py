@@ -103,6 +103,19 @@ def test_neither_a_run_nor_its_export_holds_a_canary(tmp_path):
     assert not [each for each in secrets if each.encode() in written]
 
 
+def test_a_run_whose_schema_lists_people_exports_only_by_force(tmp_path):
+    rows = [row | {"from": f"p{i % 20}@example.org"} for i, row in enumerate(patients(60))]
+    schema = schema_of(tmp_path, rows, "--target", "risk")
+    column(schema, "from")["categories"] = ["p0@example.org", "p1@example.org"]
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    files = {"dataset": str(tmp_path / "t.csv"), "schema": tmp_path / "schema.json"}
+    run, to = peerfl.simulate(**files, out=tmp_path / "run", **BRIEF).out, tmp_path / "model"
+    assert "lists people in 'from'" in command("export", run, "--to", to, status=2)
+    assert not to.exists()
+    command("export", run, "--to", to, "--force")
+    assert json.loads((to / "schema.json").read_text()) == schema
+
+
 @pytest.mark.parametrize("count", [20, 150, 600])
 def test_two_schemas_that_differ_by_a_row_do_not_give_it_away(tmp_path, count):
     rng = random.Random(count)

@@ -6,26 +6,32 @@ copies of different ages still agree on every rank that both have.
 
 import datetime
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import networkx as nx
 import numpy as np
 from cryptography import x509
-from pydantic import TypeAdapter, ValidationError
 
 from peerfl.config import MAX_NODES, Config
-from peerfl.errors import InputError, Revoked, unknown
+from peerfl.errors import InputError, PeerflError, Revoked, unknown
 from peerfl.network import keys
 from peerfl.network.addresses import Address, parse_address
-from peerfl.support.files import MAX_YAML_BYTES, read_text, read_yaml
+from peerfl.network.member_rows import FIELDS, Row, certificate_of, field, is_revoked, shut_out
+from peerfl.network.rejoining import check_ranks, revoked_before
+from peerfl.results.folder import NodeFolder
+from peerfl.results.membership import Listed, Membership, read_membership, write_membership
+from peerfl.support import heartbeat
+from peerfl.support.files import MAX_YAML_BYTES, parse_yaml, read_text
+from peerfl.support.text import printable
 from peerfl.topology import OpenTopology
 
 log = logging.getLogger("peerfl")
-BOOLEAN = TypeAdapter(bool)
-FIELDS = ("name", "certificate", "address", "revoked")
+_parse_yaml = lru_cache(maxsize=1)(parse_yaml)  # a running node keeps reading the same text
 
 
 @dataclass(frozen=True)
@@ -39,9 +45,17 @@ class Entry:
     def __str__(self) -> str:
         return f"{self.name} (node {self.rank})"
 
+    @property
+    def fingerprint(self) -> str:
+        return keys.digest(self.certificate).hex()
+
 
 def read_members(path: Path) -> list[Entry]:
-    content = read_yaml(path)
+    return _parse_members(path, read_text(path, MAX_YAML_BYTES))
+
+
+def _parse_members(path: Path, text: str) -> list[Entry]:
+    content = _parse_yaml(path, text)
     for key in content.keys() - {"members"}:
         raise InputError(f"{getattr(key, 'where', path)}: {unknown('key', key, ['members'])}")
     rows = content.get("members")
@@ -63,25 +77,19 @@ def read_members(path: Path) -> list[Entry]:
     return members
 
 
-def _entry(rank: int, row: dict[str, Any], folder: Path) -> Entry:
+def _entry(rank: int, row: Row, folder: Path) -> Entry:
     for key, value in row.items():
         if key not in FIELDS:
             raise InputError(unknown("key", key, FIELDS))
         if not isinstance(value, str | None):
             raise InputError(f"{key} must be one value, in quotes if it holds brackets")
-    name, certificate, address, revoked = ((row.get(key) or "").strip() for key in FIELDS)
-    if not (name and certificate):
+    name, address = field(row, "name"), field(row, "address")
+    if not (name and field(row, "certificate")):
         raise InputError("a member needs a name and a certificate")
     if len(name) > 64 or not name.isprintable():
         raise InputError("a name is up to 64 printable characters")
-    if "-----BEGIN" in certificate or not certificate.isprintable():
-        raise InputError("certificate takes the path of a .pem file, not its content")
-    try:
-        is_revoked = BOOLEAN.validate_python(revoked if "revoked" in row else False)
-    except ValidationError:
-        raise InputError(f"revoked must be true or false, not {revoked[:20]!r}") from None
-    pinned = keys.read_certificate(folder / Path(certificate.replace("\\", "/")).expanduser())
-    return Entry(rank, name, pinned, parse_address(address) if address else None, is_revoked)
+    revoked, pinned = is_revoked(row), certificate_of(row, folder)
+    return Entry(rank, name, pinned, parse_address(address) if address else None, revoked)
 
 
 def _check_distinct(entry: Entry, owners: dict[tuple[str, object], Entry]) -> None:
@@ -105,28 +113,43 @@ def possible_edges(members: list[Entry]) -> np.ndarray:
 
 
 class Roster:
-    """The members as this node last read them, with its key and the graph that they make."""
+    """The members as this node last read them, with its key and the graph that they make.
 
-    def __init__(self, config: Config) -> None:
+    A suspended member is nobody's neighbour in any round, but is still a contact. Given the node's
+    folder, `refresh` keeps members.json there.
+    """
+
+    def __init__(self, config: Config, folder: NodeFolder | None = None) -> None:
         assert config.members and config.key
         self.path, self.key = config.members, keys.read_key(config.key)
-        self._text: str | None = read_text(self.path, MAX_YAML_BYTES)
-        self._complaint = ""
-        self.members = read_members(self.path)
-        ours = [m for m in self.members if m.certificate.public_key() == self.key.public_key()]
-        if not ours:
+        members = read_members(self.path)
+        own = next(
+            (m for m in members if m.certificate.public_key() == self.key.public_key()), None
+        )
+        if not own:
             raise InputError(f"{self.path} lists no certificate that belongs to --key {config.key}")
-        self.rank = ours[0].rank
-        self.topology = OpenTopology.of(config)
-        self.topology.allow(possible_edges(self.members))
+        check_ranks(config, members, own)
+        if config.rank not in (None, own.rank):
+            raise InputError(f"--rank is {config.rank}, but --key belongs to {own}")
+        self.rank, self.topology = own.rank, OpenTopology.of(config)
+        self.members: list[Entry] = []
+        self.suspended: frozenset[int] = frozenset()
+        self._adopt(_revoking(members, revoked_before(config, members, own)), self.suspended)
         self.check_own_entry()
+        for entry, listed in zip(self.members, members, strict=True):
+            if folder and entry != listed:
+                log.warning(f"node {self.rank}: {entry} was revoked in this run, and stays so")
+        self._folder = folder
+        self._written = read_membership(folder) if folder and config.resume else None
+        fault = self._written.fault if self._written else ""
+        self.membership = Membership(members=[], rejected=False, fault=fault)
 
     @property
     def own(self) -> Entry:
         return self.members[self.rank]
 
     def contacts(self) -> list[int]:
-        return self.topology.contacts(self.rank)
+        return self._contacts
 
     def check_own_entry(self) -> None:
         """Refuses a node that is revoked, or whose certificate has run out."""
@@ -152,26 +175,43 @@ class Roster:
                     "the graph is cut in two; give one of them an address"
                 )
 
+    def wait_while_cut_off(self, seconds: float) -> None:
+        """Waits while all contacts are suspended, so as not to spend the run's rounds alone.
+
+        Another thread must keep calling `refresh`.
+        """
+        deadline = time.monotonic() + seconds
+        while self._contacts and self.suspended.issuperset(self._contacts):
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{self.membership.fault}. It lets no neighbour in, and was not mended "
+                    "within --max-wait; mend it, and continue with --resume"
+                )
+            heartbeat.beat()
+            time.sleep(0.05)
+
     def refresh(self, tell: Callable[[str], None] = log.warning) -> bool:
-        """Reads the file again. Returns whether the members changed. A bad file is passed over."""
+        """Reads the file and its certificates again. Returns whether the members changed.
+
+        A rejected file adds and changes nobody, but it does shut members out.
+        """
+        before, text = self.members, ""
         try:
-            if (text := read_text(self.path, MAX_YAML_BYTES)) == self._text:
-                return False
-            self._text = None  # until it is good, for a certificate may be still to come
-            members = self._as_update(read_members(self.path))
-            self.topology.allow(possible_edges(members))
+            text = read_text(self.path, MAX_YAML_BYTES)
+            self._adopt(self._as_update(_parse_members(self.path, text)), frozenset())
+            fault = ""
         except InputError as error:
-            if str(error) != self._complaint:
-                tell(f"{error}; keeping the last good list of members")
-            self._complaint = str(error)
-            return False
-        before, self.members, self._text, self._complaint = self.members, members, text, ""
-        for entry in members:
+            fault, (revoked, suspended) = str(error), shut_out(self.path, text, before)
+            members = _revoking(before, revoked)
+            others = {each.rank for each in members if not each.revoked} - {self.rank}
+            self._adopt(members, suspended & others)
+        for entry in self.members:
             if entry.revoked and not (entry.rank < len(before) and before[entry.rank].revoked):
                 tell(f"{entry} is revoked")
             elif entry.rank >= len(before):
                 tell(f"{entry} is a new member")
-        return members != before
+        self._record(fault, tell)
+        return self.members != before
 
     def _as_update(self, members: list[Entry]) -> list[Entry]:
         for old in self.members:
@@ -180,7 +220,44 @@ class Roster:
                     f"{self.path} no longer has {old} in its place; "
                     "entries are added at the end or revoked, never removed or changed"
                 )
-            # A file that is cut off before its last line must not let a member back in.
-            if old.revoked:
-                members[old.rank] = replace(members[old.rank], revoked=True)
-        return members
+        # A file that is cut off before its last line must not let a member back in.
+        return _revoking(members, {old.rank for old in self.members if old.revoked})
+
+    def _adopt(self, members: list[Entry], suspended: frozenset[int]) -> None:
+        if (members, suspended) == (self.members, self.suspended):
+            return
+        edges = possible_edges(members)
+        reachable = np.flatnonzero(edges[self.rank]).tolist()
+        edges[list(suspended), :] = edges[:, list(suspended)] = False
+        self.topology.allow(edges)
+        self.members, self.suspended = members, suspended
+        self._contacts = [
+            j for j in reachable if j != self.rank and self.topology.joins(self.rank, j)
+        ]
+
+    def _record(self, fault: str, tell: Callable[[str], None]) -> None:
+        before = self.membership
+        listed = [
+            Listed(
+                name=each.name,
+                fingerprint=each.fingerprint,
+                revoked=each.revoked,
+                suspended=each.rank in self.suspended,
+            )
+            for each in self.members
+        ]
+        self.membership = now = Membership(
+            members=listed, rejected=bool(fault), fault=printable(fault) or before.fault
+        )
+        if fault and now != before:
+            tell(f"keeping the last good list of members: {now.describe_rejection()}")
+        elif not fault and any(each.suspended for each in before.members):
+            tell(f"{self.path} is mended, and nobody is suspended any more")
+        if self._folder and now != self._written:
+            with suppress(PeerflError):  # a full disk is named by the next record
+                write_membership(self._folder, now)
+                self._written = now
+
+
+def _revoking(members: list[Entry], ranks: Set[int]) -> list[Entry]:
+    return [replace(each, revoked=True) if each.rank in ranks else each for each in members]

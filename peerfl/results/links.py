@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from peerfl.errors import InputError
 from peerfl.results.folder import NodeFolder
+from peerfl.results.membership import read_membership
 from peerfl.results.tail import Checked, Rank
 from peerfl.support.files import read_text
 
@@ -39,5 +40,7 @@ def read_links(folder: NodeFolder) -> Links | None:
 def names_in(out: Path) -> dict[int, str]:
     """The members' names, by rank. Sites' lists may differ, and then a member's own wins."""
     found = {each.rank: links for each in NodeFolder.all_in(out) if (links := read_links(each))}
-    names = {j: link.name for links in found.values() for j, link in links.neighbours.items()}
+    lists = filter(None, map(read_membership, NodeFolder.all_in(out)))
+    names = {j: member.name for each in lists for j, member in enumerate(each.members)}
+    names |= {j: link.name for links in found.values() for j, link in links.neighbours.items()}
     return dict(sorted((names | {rank: links.name for rank, links in found.items()}).items()))

@@ -18,6 +18,8 @@ HELP = {
     "loss": "On its held-out data.",
     "metric": "Any other measure, by name.",
     "bytes_total": "Sketches, requests and models, by direction.",
+    "members_file_rejected": "1 if the node's members file has a fault.",
+    "members_suspended": "Members that are shut out until that is mended.",
     "neighbour_reachable": "1 if the node runs and reaches this neighbour.",
     "neighbour_verdicts_total": "Rounds, by verdict.",
     "neighbour_trust": "The rule's trust in it.",
@@ -53,6 +55,9 @@ def _of_node(run: RunState, node: NodeState) -> Iterator[Sample]:
     yield "round_seconds", {}, node.round_seconds
     yield "wait_seconds", {}, node.wait_seconds
     yield from (("bytes_total", {"direction": way}, n) for way, n in node.traffic.items())
+    if kept := node.membership:
+        yield "members_file_rejected", {}, int(kept.rejected)
+        yield "members_suspended", {}, sum(each.suspended for each in kept.members)
     if latest := node.latest:
         yield "accuracy", {}, latest.accuracy
         yield "loss", {}, latest.loss

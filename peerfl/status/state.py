@@ -12,6 +12,7 @@ from peerfl.errors import InputError
 from peerfl.results.failures import read_failure
 from peerfl.results.folder import RUN_LOCK, NodeFolder, is_held
 from peerfl.results.links import Link, Links, read_links
+from peerfl.results.membership import Membership, read_membership
 from peerfl.results.tail import Meeting, Round, Tail
 
 RECENT = 10  # rounds over which a pace is averaged
@@ -53,6 +54,7 @@ class NodeState:
         self.latest: Round | None = None  # the last round in which anything was measured
         self.traffic: Counter[str] = Counter()
         self.skipped = 0
+        self.membership: Membership | None = None  # only members keep one
         self.recorded_at: float | None = None
         self.neighbours: dict[int, Neighbour] = {}
         self._seconds: deque[dict[str, float]] = deque(maxlen=RECENT)
@@ -81,7 +83,7 @@ class NodeState:
         for round in self.tail.read():
             self._add(round)
         self.recorded_at = folder.rounds.stat().st_mtime if self.tail.done else None
-        links = read_links(folder)
+        links, self.membership = read_links(folder), read_membership(folder)
         if links:
             self.name = links.name
             for j, link in links.neighbours.items():

@@ -49,8 +49,10 @@ def facts(run: RunState, node: NodeState) -> list[str]:
 
 
 def notes(node: NodeState) -> list[str]:
-    """Why it failed, and its neighbours' breaches of the protocol."""
+    """Why it failed, what is wrong with its members file, and its neighbours' breaches."""
     found = [node.failure] if node.failure else []
+    if node.membership and node.membership.rejected:
+        found.append(f"The members file is rejected: {node.membership.describe_rejection()}.")
     for neighbour in node.neighbours.values():
         faults = neighbour.link.faults if neighbour.link else []
         found += [f"We ended the link to {label(neighbour)}: {each}" for each in faults]

@@ -42,10 +42,11 @@ def report(folders: tuple[Path, ...], out: Path | None, merge: bool, to: Path | 
     if out or len(distinct) > 1:
         out = out or Path("comparison.html")
         refuse_to_replace(out, _is_a_report, "delete it, or choose another --out")
-    outcomes = [outcome for folder in distinct for outcome in _rewrite(folder)]
+    rewritten = [_rewrite(folder) for folder in distinct]
     if out:
         make_directory(out.parent)
-        click.echo(write_comparison(out, outcomes, out.stem))
+        outcomes = [outcome for some, _ in rewritten for outcome in some]
+        click.echo(write_comparison(out, outcomes, out.stem, all(known for _, known in rewritten)))
 
 
 def _is_a_report(path: Path) -> bool:
@@ -53,10 +54,12 @@ def _is_a_report(path: Path) -> bool:
         return " · peerfl</title>".encode() in file.read(4096)
 
 
-def _rewrite(folder: Path) -> list["Outcome"]:
+def _rewrite(folder: Path) -> tuple[list["Outcome"], bool]:
+    """The folder's runs, and whether their attackers are known."""
     from peerfl.config import settings
     from peerfl.report import write_comparison, write_report
     from peerfl.results.outcome import Outcome, phase_seconds
+    from peerfl.results.roles import attackers_are_known
     from peerfl.results.summary import write_summary
     from peerfl.sweep.folder import SweepFolder
 
@@ -64,7 +67,8 @@ def _rewrite(folder: Path) -> list["Outcome"]:
     if sweep.manifest.exists():
         outcomes = sweep.refresh()
         click.echo(write_comparison(sweep.page, outcomes, folder.resolve().name))
-        return outcomes
-    summary = write_summary(folder)
+        return outcomes, True
+    summary, config = write_summary(folder), settings.load(folder)
     click.echo(write_report(folder))
-    return [Outcome(str(folder), settings.load(folder), summary, phase_seconds(folder))]
+    outcome = Outcome(str(folder), config, summary, phase_seconds(folder))
+    return [outcome], attackers_are_known(config, folder)

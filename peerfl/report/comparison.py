@@ -31,9 +31,10 @@ class Panel(NamedTuple):
     across: str | None  # the settings along the x axis; by default the attackers' share
 
 
-def write_comparison(path: Path, outcomes: list[Outcome], title: str) -> Path:
+def write_comparison(path: Path, outcomes: list[Outcome], title: str, known: bool = True) -> Path:
+    """`known` is whether every run's attackers are."""
     ended = [run for run in outcomes if run.status in ("complete", "degraded")]
-    groups, keys = group(ended), varied(ended)
+    groups, keys = group(ended, known), varied(ended)
     measure = "error_rate" if any(run.error_rate is not None for run in ended) else "honest_loss"
     rules = list(dict.fromkeys(each.rule for each in groups))
     panels = _panels(groups, measure, ", ".join(keys))
@@ -45,6 +46,7 @@ def write_comparison(path: Path, outcomes: list[Outcome], title: str) -> Path:
         path,
         "comparison.html",
         title=title,
+        known=known,
         outcomes=outcomes,
         groups=groups,
         varied=", ".join(keys),

@@ -12,7 +12,7 @@ from peerfl.results.outcome import Outcome
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
-PEACE = "no attack"
+PEACE, UNKNOWN = "no attack", "none staged"
 DEFENCE_PHASES = ("sketch", "screen", "verify", "mix")
 # These have a place of their own in every chart and table.
 PLACED = {"seed", "run_id", "rule", "attack", "attack_scale", "omniscient", "byzantine"}
@@ -69,14 +69,14 @@ def varied(outcomes: list[Outcome]) -> list[str]:
     return [key for key in keys if len({getattr(run.config, key) for run in outcomes}) > 1]
 
 
-def group(outcomes: list[Outcome]) -> list[Group]:
+def group(outcomes: list[Outcome], known: bool = True) -> list[Group]:
     keys = varied(outcomes)
     word = _wording(outcomes, ["rule", "attack", *keys])
 
     def place(run: Outcome) -> tuple[str, str, float, str]:
         config = run.config
         setting = ", ".join(word(config, key) for key in keys)
-        threat = word(config, "attack") if config.attack != "none" else PEACE
+        threat = word(config, "attack") if config.attack != "none" else PEACE if known else UNKNOWN
         threat += f" ×{config.attack_scale:g}" if config.attack_scale else ""
         threat += ", omniscient" if config.omniscient else ""
         return setting, threat, config.byzantine, word(config, "rule")

@@ -19,6 +19,7 @@ class Series:
 
     def __init__(self) -> None:
         self._rounds: dict[int, tuple[int, float, float, float]] = {}
+        self.ranks: set[int] = set()  # that `add_from` had a value of
 
     def __bool__(self) -> bool:
         return bool(self._rounds)
@@ -28,6 +29,16 @@ class Series:
             count, total, low, high = self._rounds.get(round, (0, 0, math.inf, -math.inf))
             count, total = count + len(measured), total + sum(measured)
             self._rounds[round] = count, total, min(low, *measured), max(high, *measured)
+
+    def add_from(self, rank: int, round: int, value: float | None) -> None:
+        if value is not None:
+            self.ranks.add(rank)
+            self.add(round, value)
+
+    @property
+    def fewest(self) -> int:
+        """The number of values in the round that has the fewest."""
+        return min((count for count, *_ in self._rounds.values()), default=0)
 
     def band(self) -> np.ndarray:
         """Four rows: the rounds done, and the mean, least and greatest value."""
@@ -49,7 +60,7 @@ def _thinned(rows: np.ndarray) -> np.ndarray:
 
 
 class History:
-    """Series and verdicts are the honest nodes' alone."""
+    """Series and verdicts leave out what the attackers recorded."""
 
     def __init__(self, out: Path, attackers: Collection[int]) -> None:
         self.attackers = attackers
@@ -68,6 +79,12 @@ class History:
             for record in folder.records():
                 self._add(folder.rank, record)
 
+    def mixed_share(self, of_attackers: bool) -> float | None:
+        """Of the meetings with attackers, or with the others, those that ended in a mix."""
+        pairs = [pair for pair in self.met if (pair[1] in self.attackers) == of_attackers]
+        met = sum(self.met[pair] for pair in pairs)
+        return sum(self.mixed[pair] for pair in pairs) / met if met else None
+
     def _add(self, rank: int, record: Record) -> None:
         self.rounds[rank] += 1
         if record["skipped"]:
@@ -80,9 +97,9 @@ class History:
         for phase, seconds in record["seconds"].items():
             self.seconds[phase] += seconds
         for key in (*METRICS, "bytes_received", "bytes_full"):
-            self.series[key].add(record["round"], record[key])
+            self.series[key].add_from(rank, record["round"], record[key])
         for name, value in record.get("metrics", {}).items():
-            self.metrics[name].add(record["round"], value)
+            self.metrics[name].add_from(rank, record["round"], value)
         self._add_verdicts(rank, record)
         self.suspicions.add(rank, record)
 

@@ -13,7 +13,7 @@ from peerfl.config.inputs import locate
 from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.errors import InputError, PeerflError
 from peerfl.report.run import write_report
-from peerfl.results import warnings
+from peerfl.results import membership, warnings
 from peerfl.results.folder import NodeFolder, is_running, make_directory, still_going
 from peerfl.results.links import read_links
 from peerfl.results.summary import write_summary
@@ -101,12 +101,13 @@ def _with_roles(sites: Sites, nodes: dict[int, NodeFolder]) -> Config:
 def _copy_node(node: NodeFolder, copy: NodeFolder, rounds: int) -> None:
     # Read here, so that a fault is named by the path that the user knows.
     read_links(node)
+    membership.read_membership(node)
     done = sum(1 for _ in Tail(node).read())
     if node.finished and done < rounds:
         raise InputError(f"{node.rounds} is damaged: it has {done} rounds, but {rounds} were done")
     copy.path.mkdir()
     files = node.rounds, node.links, node.error, node.left, node.patterns, node.model
-    for file in (*files, node.path / warnings.FILE):
+    for file in (*files, node.path / warnings.FILE, node.path / membership.FILE):
         _copy(file, copy.path)
     if done == rounds and not (copy.finished or copy.error.exists()):
         copy.mark_finished()  # its site has kept the model to itself

@@ -1,7 +1,7 @@
 """Draws a graph, with its attackers and what became of each link."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 import networkx as nx
@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 
-from peerfl.report.figures import ATTACKER, HONEST, LOST, legend_above, new_axes
+from peerfl.report.figures import ATTACKER, HONEST, INK, LOST, legend_above, new_axes
 
 MAX_EDGES = 3000
 MAX_LABELS = 40
@@ -21,7 +21,6 @@ EDGES: dict[str, tuple[str, Literal["dotted", "solid"]]] = {
     "mixed": (HONEST, "solid"),
     "attacker mixed in": (ATTACKER, "solid"),
 }
-NODES = {"honest": (HONEST, "o"), "attacker": (ATTACKER, "s"), "lost": (LOST, "X")}
 
 
 def draw_network(
@@ -29,7 +28,10 @@ def draw_network(
     attackers: Collection[int] = (),
     lost: Collection[int] = (),
     size: tuple[float, float] = (5.4, 3.1),
+    others: str = "honest",
+    names: Mapping[int, str] | None = None,
 ) -> Axes:
+    """`others` is the legend's word for a node that is neither an attacker nor lost."""
     axes, places = new_axes(*size), _layout(graph)
     edges = list(graph.edges(data="kind", default="link"))
     if len(edges) > MAX_EDGES:
@@ -45,9 +47,10 @@ def draw_network(
             axes.add_collection(drawn)
             key.append(Line2D([], [], color=colour, linestyle=dashes, label=kind))
 
-    roles = {n: "attacker" if n in attackers else "lost" if n in lost else "honest" for n in graph}
+    roles = {n: "attacker" if n in attackers else "lost" if n in lost else others for n in graph}
     area = min(260, 3600 / len(graph))
-    for role, (colour, marker) in NODES.items():
+    looks = {others: (HONEST, "o"), "attacker": (ATTACKER, "s"), "lost": (LOST, "X")}
+    for role, (colour, marker) in looks.items():
         if points := [places[node] for node in graph if roles[node] == role]:
             x, y = np.transpose(points)
             axes.scatter(x, y, area, colour, marker=marker, linewidths=0, clip_on=False)
@@ -55,10 +58,20 @@ def draw_network(
     if len(graph) <= MAX_LABELS:
         for node, (x, y) in places.items():
             axes.text(x, y, str(node), color="white", size=7, ha="center", va="center_baseline")
+            if names and node in names:
+                _name_beside(axes, names[node], x, y, math.sqrt(area) / 2 + 3)
     if attackers or lost:
         legend_above(axes, columns=6, handles=key, fontsize=8, handletextpad=0.4)
     axes.set(xticks=[], yticks=[], xlim=(-1.1, 1.1), ylim=(-1.12, 1.12), frame_on=False)
     return axes
+
+
+def _name_beside(axes: Axes, name: str, x: float, y: float, gap: float) -> None:
+    """On the side that faces away from the graph's middle."""
+    side, align = (gap, "left") if x >= 0 else (-gap, "right")
+    axes.annotate(
+        name, (x, y), (side, 0), textcoords="offset points", color=INK, ha=align, va="center"
+    )
 
 
 def _layout(graph: nx.Graph) -> dict[int, np.ndarray]:

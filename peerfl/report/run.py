@@ -1,16 +1,21 @@
 """report.html for one run."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from peerfl.config import settings
+from peerfl.config import Config, settings
+from peerfl.config.options import Attacks
 from peerfl.report import run_charts
+from peerfl.report.cast import Cast
 from peerfl.report.figures import embed, style
-from peerfl.report.history import History
+from peerfl.report.history import METRICS, History
 from peerfl.report.page import write_page
 from peerfl.results.failures import failures
 from peerfl.results.folder import NodeFolder
 from peerfl.results.links import names_in
+from peerfl.results.membership import read_membership
+from peerfl.results.roles import attackers_are_known
 from peerfl.results.summary import summarise
 from peerfl.results.warnings import warnings_in
 
@@ -20,13 +25,14 @@ MAX_METRICS = 12  # charts; the figures are all shown
 def write_report(out: Path) -> Path:
     """From the node folders that can be seen in `out`. Returns the page's path."""
     config, summary = settings.load(out), summarise(out)
-    history = History(out, config.attackers)
+    folders = NodeFolder.all_in(out)
+    cast = _cast(config, out, summary["nodes_seen"])
+    history = History(out, cast.attackers)
+    finished = {folder.rank for folder in folders if folder.finished}
     lost = {*summary["lost_nodes"], *summary["silent_nodes"]}
-    names = names_in(out)
-    # Members may have joined since the settings were stored.
-    nodes = max([config.nodes, *(rank + 1 for rank in (*names, *summary["nodes_seen"]))])
+    unused = set() if cast.known or cast.attackers else set(Attacks.model_fields)
     with style():
-        charts = _charts(history, nodes, lost)
+        charts = _charts(history, cast, lost)
         measured = [(name, series) for name, series in history.metrics.items() if series]
         metrics = {
             name: embed(run_charts.metric(series)) for name, series in measured[:MAX_METRICS]
@@ -37,10 +43,13 @@ def write_report(out: Path) -> Path:
         "run.html",
         name=out.absolute().name,
         config=config,
-        nodes=nodes,
-        names=names,
-        finished={folder.rank for folder in NodeFolder.all_in(out) if folder.finished},
-        settings=config.model_dump(mode="json", exclude=settings.TRANSIENT, exclude_none=True),
+        cast=cast,
+        finished=finished,
+        behind=_behind_the_figures(history, finished - set(cast.attackers), config.total_rounds),
+        memberships={each.rank: kept for each in folders if (kept := read_membership(each))},
+        settings=config.model_dump(
+            mode="json", exclude=settings.TRANSIENT | unused, exclude_none=True
+        ),
         summary=summary,
         history=history,
         charts=charts,
@@ -52,7 +61,29 @@ def write_report(out: Path) -> Path:
     )
 
 
-def _charts(history: History, nodes: int, lost: set[int]) -> dict[str, str]:
+def _cast(config: Config, out: Path, seen: list[int]) -> Cast:
+    names, known = names_in(out), attackers_are_known(config, out)
+    # Members may have joined since the settings were stored.
+    nodes = max([config.nodes, *(rank + 1 for rank in (*names, *seen))])
+    # A site's --attack says what its own nodes did, and nothing of the others.
+    return Cast(nodes, config.attackers if known else config.attackers & set(seen), known, names)
+
+
+def _behind_the_figures(
+    history: History, ranks: set[int], rounds: int
+) -> defaultdict[tuple[str, str], list[int]]:
+    """The ranks in each of the summary's means, by ("score" or "metric", name)."""
+    behind = defaultdict(list)
+    for rank, record in history.last.items():
+        if rank in ranks and record["round"] == rounds - 1:
+            values = {("score", name): record[name] for name in METRICS}
+            values |= {("metric", name): v for name, v in record.get("metrics", {}).items()}
+            for key in (key for key in values if values[key] is not None):
+                behind[key].append(rank)
+    return behind
+
+
+def _charts(history: History, cast: Cast, lost: set[int]) -> dict[str, str]:
     """Only of what was measured."""
     series, drawn = history.series, {}
     if series["accuracy"]:
@@ -60,19 +91,19 @@ def _charts(history: History, nodes: int, lost: set[int]) -> dict[str, str]:
     elif series["loss"]:
         drawn["loss"] = run_charts.loss(history)
     if history.last:
-        drawn["network"] = run_charts.network(history, nodes, lost)
+        drawn["network"] = run_charts.network(history, cast, lost)
     if history.met:
-        drawn["acceptance"] = run_charts.acceptance(history)
+        drawn["acceptance"] = run_charts.acceptance(history, cast)
         drawn["traffic"] = run_charts.traffic(history)
     if series["honest_distance"] or series["attacker_distance"]:
-        drawn["distances"] = run_charts.distances(history)
+        drawn["distances"] = run_charts.distances(history, cast)
     if history.seconds:
         drawn["phases"] = run_charts.phases(history)
     return {name: embed(axes) for name, axes in drawn.items()}
 
 
 def _reasons(history: History) -> list[tuple[Any, ...]]:
-    """Each verdict and reason, with how often it met an honest neighbour, and an attacker."""
+    """Each verdict and reason, with how often it met any other neighbour, and an attacker."""
     counts = history.reasons
     kinds = sorted({(verdict, reason) for verdict, reason, _ in counts})
     return [(*kind, counts[*kind, False], counts[*kind, True]) for kind in kinds]

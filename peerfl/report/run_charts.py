@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
+from peerfl.report.cast import Cast
 from peerfl.report.figures import (
     ATTACKER,
     HONEST,
@@ -45,9 +46,9 @@ def metric(series: Series) -> Axes:
     return axes
 
 
-def distances(history: History) -> Axes:
-    axes = by_round()
-    band(axes, history.series["honest_distance"], HONEST, "honest neighbours")
+def distances(history: History, cast: Cast) -> Axes:
+    axes, label = by_round(), "honest neighbours" if cast.known else "neighbours"
+    band(axes, history.series["honest_distance"], HONEST, label)
     band(axes, history.series["attacker_distance"], ATTACKER, "attackers")
     axes.axhline(1, color=INK, linewidth=1, linestyle="dashed", label="threshold")
     axes.set(yscale="log", ylabel="distance ÷ threshold")
@@ -83,9 +84,9 @@ def phases(history: History) -> Axes:
     return axes
 
 
-def network(history: History, nodes: int, lost: Collection[int]) -> Axes:
+def network(history: History, cast: Cast, lost: Collection[int]) -> Axes:
     """From the records, since a graph file may have changed or gone."""
-    graph, attackers = nx.empty_graph(nodes), history.attackers
+    graph, attackers = nx.empty_graph(cast.nodes), history.attackers
     # In a run that was cut short, the very last round may be one node's alone.
     round = max(multimode(record["round"] for record in history.last.values()))
     records = {rank: record for rank, record in history.last.items() if record["round"] == round}
@@ -94,10 +95,11 @@ def network(history: History, nodes: int, lost: Collection[int]) -> Axes:
     for rank in records.keys() - attackers:
         for j in records[rank]["mixed"]:
             graph.add_edge(rank, j, kind="attacker mixed in" if j in attackers else "mixed")
-    return draw_network(graph, attackers, lost)
+    others, names = "honest" if cast.known else "site", {j: cast.tag(j) for j in cast.names}
+    return draw_network(graph, attackers, lost, others=others, names=names)
 
 
-def acceptance(history: History) -> Axes:
+def acceptance(history: History, cast: Cast) -> Axes:
     attackers = history.attackers
     rows = sorted({rank for rank, _ in history.met})
     columns = sorted({j for _, j in history.met}, key=lambda j: (j in attackers, j))
@@ -108,15 +110,19 @@ def acceptance(history: History) -> Axes:
         colours[row_of[rank], column_of[j], 3] = 0.12 + 0.88 * history.mixed[rank, j] / count
     axes = new_axes()
     axes.imshow(colours.clip(0, 1), aspect="auto", interpolation="none")
+    size = 9 if cast.names and len(columns) <= 8 else 7
+    if cast.names and sum(len(cast.tag(j)) for j in columns) > 40:
+        axes.tick_params(axis="x", labelrotation=90)
     for axis, ranks in ((axes.xaxis, columns), (axes.yaxis, rows)):
         step = 1 + len(ranks) // (MAX_LABELS // 2 + 1)
-        axis.set_ticks(range(0, len(ranks), step), map(str, ranks[::step]), size=7)
+        axis.set_ticks(range(0, len(ranks), step), map(cast.tag, ranks[::step]), size=size)
         if step == 1:
             axis.set_ticks(np.arange(len(ranks) + 1) - 0.5, minor=True)
     axes.grid(False)
     axes.grid(which="minor", axis="both", color="white", linewidth=2)
     axes.tick_params(which="both", length=0)
-    axes.set(xlabel="neighbour", ylabel="honest node", frame_on=False, axisbelow=False)
+    axes.set(xlabel="neighbour", ylabel="honest node" if cast.known else "site")
+    axes.set(frame_on=False, axisbelow=False)
     return axes
 
 

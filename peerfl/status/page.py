@@ -1,6 +1,5 @@
 """The state of a run as a page with curves, which fetches itself anew while it is open."""
 
-import warnings
 from collections import defaultdict
 
 from matplotlib.axes import Axes
@@ -45,8 +44,7 @@ def _charts(run: RunState) -> list[tuple[str, str]]:
         for _, neighbour in sorted(node.neighbours.items()):
             if neighbour.trust:
                 trust[words.label(neighbour)].append(neighbour.trust)
-    with style(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # it is the browser that draws the names
+    with style():
         drawn = [(name.title(), _draw(scores[name], name == "accuracy")) for name in sorted(scores)]
         drawn += [("Trust in each neighbour", _draw(trust))] if trust else []
         drawn += [(printable(name), _draw(metrics[name])) for name in list(metrics)[:MAX_METRICS]]
@@ -55,7 +53,9 @@ def _charts(run: RunState) -> list[tuple[str, str]]:
 
 def _draw(lines: dict[str, list[Curve]], as_percent: bool = False) -> Axes:
     if len(lines) > len(PALETTE):
-        lines = {"mean and range": [curve for curves in lines.values() for curve in curves]}
+        lines = {
+            f"mean and range of {len(lines)}": [each for some in lines.values() for each in some]
+        }
     axes = run_charts.by_round(4.4, 3.0)
     for colour, curves in zip(PALETTE, lines.values(), strict=False):
         series = Series()

@@ -41,9 +41,9 @@ def test_the_sites_folders_make_one_run_with_a_latecomer_and_a_leaver(tmp_path):
     assert result["status"] == "complete" and result["left_nodes"] == [2]
     assert result["honest_accuracy"] == pytest.approx((0.1 + 0.2 + 0.4) / 3)
     assert result["bytes_received"] == 70
-    assert [(row[0], row[2]) for row in page.rows[-4:]] == [
-        *(("0 (alpha)", "finished"), ("1 (beta)", "finished")),
-        *(("2 (gamma)", "left"), ("3 (<i>δ)", "finished")),
+    assert [(row[0], row[1]) for row in page.rows[-4:]] == [
+        *(("alpha (node 0)", "finished"), ("beta (node 1)", "finished")),
+        *(("gamma (node 2)", "left"), ("<i>δ (node 3)", "finished")),
     ]
     assert "4 nodes" in page.text and "--lr is 0.03" in page.text and "i" not in page.tags
     assert (out / "node-0/model.safetensors").read_bytes() == b"weights"

@@ -17,7 +17,7 @@ from peerfl.report import write_comparison, write_report
 from peerfl.report.groups import group
 from peerfl.report.history import MAX_POINTS, History
 from peerfl.results.failures import record_failure
-from peerfl.results.folder import NodeFolder, make_record, prepare
+from peerfl.results.folder import RUN_LOCK, NodeFolder, make_record, prepare
 from peerfl.results.outcome import Outcome
 
 MARKUP = "<script>alert(1)$^$"
@@ -56,6 +56,7 @@ class Page(HTMLParser):
 
 def make_run(out, records, finished=(), **options):
     prepare(Config(out=out, **options), records)
+    (out / RUN_LOCK).touch()  # as the commands that start all the nodes leave it
     for rank, rounds in records.items():
         folder = NodeFolder(out, rank)
         folder.rounds.write_text("".join(json.dumps(record) + "\n" for record in rounds))

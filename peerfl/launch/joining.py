@@ -73,8 +73,6 @@ def _gather_member(
         parse_address(config.listen, "--listen: ")
     roster = Roster(config)
     roster.check_connected()
-    if config.rank not in (None, roster.rank):
-        raise InputError(f"--rank is {config.rank}, but --key belongs to {roster.own}")
     return config.replace(rank=roster.rank, nodes=max(config.nodes, roster.rank + 1))
 
 

@@ -43,16 +43,6 @@ def mean_loss(losses: list[tuple[float, int]]) -> float:
 
 
 @torch.no_grad()
-def held_out_loss(learner: Learner, round: int) -> float:
-    """On the first batch only."""
-    learner.module.eval()
-    with seeded(learner.config, "evaluate", learner.rank, round):
-        return float(
-            learner.task.run(*learner.batch(learner.test_data, next(_batches(learner))))[1]
-        )
-
-
-@torch.no_grad()
 def evaluate(
     learner: Learner, round: int, backdoor: Triggering | None = None
 ) -> dict[str, float | None]:

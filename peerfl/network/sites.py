@@ -168,8 +168,10 @@ class Sites(Mesh):
                 step, why = self.channel.finding(j)
                 if step in ("left", "revoked", "fault"):
                     exchange.absences[j] = why if step == "fault" else step
-        self._exchange, self._working_since = None, time.monotonic()
         self._follow()
+        if round + 1 < self.config.total_rounds:
+            self.roster.wait_while_cut_off(self.config.max_wait)
+        self._exchange, self._working_since = None, time.monotonic()
 
     def close(self, linger: bool) -> None:
         if self._closing.is_set():

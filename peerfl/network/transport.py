@@ -48,7 +48,7 @@ def connect(
         from peerfl.network.members import Roster
         from peerfl.network.sites import Sites, make_handshake
 
-        roster = Roster(config)
+        roster = Roster(config, folder)
         return Sites(config, make_handshake(config, roster, flat), folder), roster.topology
     topology = Topology.of(config)
     parameters = Parameters.of(config, flat, topology)

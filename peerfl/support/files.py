@@ -53,7 +53,11 @@ def read_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """A mapping with normalised keys. Scalars stay text, for the settings to interpret."""
-    text = read_text(path, MAX_YAML_BYTES)
+    return parse_yaml(path, read_text(path, MAX_YAML_BYTES))
+
+
+def parse_yaml(path: Path, text: str) -> dict[str, Any]:
+    """As `read_yaml`, for text that has been read from `path`."""
     try:
         _check_structure(path, text)
         root = yaml.compose(text, Loader=yaml.SafeLoader)

@@ -32,6 +32,7 @@ LINKED = Finding("ok", "linked")
 WAITING = Finding("waiting", "it has not called us yet")
 LOST = Finding("lost", "the link broke, fell silent or carried an oversized frame")
 REVOKED = Finding("revoked", "it is revoked in our members file")
+SUSPENDED = Finding("suspended", "it is suspended until our members file is mended")
 GOODBYES = {
     Goodbye.LEAVING: Finding("left", "it has left"),
     Goodbye.FINISHED: Finding("finished", "it has finished its rounds"),
@@ -86,7 +87,7 @@ class GrpcChannel:
             return sorted(self._dialed | self._findings.keys())
 
     def finding(self, peer: int) -> Finding:
-        return self._findings.get(peer, WAITING)
+        return SUSPENDED if peer in self.roster.suspended else self._findings.get(peer, WAITING)
 
     def traffic(self, peer: int) -> dict[str, int]:
         with self._lock:
@@ -118,7 +119,7 @@ class GrpcChannel:
             our_turn = roster.rank > peer or not roster.own.address
             # If it is the other's turn, a probe still tells why its call does not come.
             curious = self.finding(peer).step not in ("lost", "left", "finished", "fault")
-            idle = peer not in self._links and not self._is_banned(peer)
+            idle = not (peer in self._links or peer in roster.suspended or self._is_banned(peer))
             if roster.members[peer].address and idle and (our_turn or curious):
                 began = time.monotonic()
                 self._dial(peer, probe=not our_turn)
@@ -160,7 +161,7 @@ class GrpcChannel:
                     self._note(peer, refusal.finding)
                 yield self.handshake.hello(peer)  # so that the caller, too, can name the cause
                 return
-            if peer not in self.roster.contacts():
+            if peer not in self.roster.contacts() or peer in self.roster.suspended:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no edge")
             if not hello.probe and self._still_speaks(peer):
                 self._warn(peer, f"two nodes use the key of {entry}; the later one is refused")

@@ -18,11 +18,12 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from peerfl.config import Config
+from peerfl.config import Config, settings
 from peerfl.errors import InputError
 from peerfl.results.failures import failures
 from peerfl.results.folder import NodeFolder
 from peerfl.results.progress import Follower, RoundNews
+from peerfl.results.roles import attackers_are_known
 from peerfl.results.summary import EXIT_STATUS, Summary, write_summary
 from peerfl.support.text import printable
 
@@ -133,7 +134,7 @@ def conclude(out: Path) -> int:
         echo(f"Error on node {ranks(nodes)}: {failure.message}", err=True)
     summary = write_summary(out)
     report = write_report(out)
-    echo("\n".join(_closing_lines(summary)))
+    echo("\n".join(_closing_lines(summary, attackers_are_known(settings.load(out), out))))
     if summary["status"] not in ("failed", "diverged"):
         echo(f"Models: {out / 'node-*' / 'model.safetensors'}\nReport: {report}")
     elif any(failure.exit_status == InputError.exit_status for failure in causes):
@@ -141,7 +142,9 @@ def conclude(out: Path) -> int:
     return EXIT_STATUS[summary["status"]]
 
 
-def _closing_lines(summary: Summary) -> Iterator[str]:
+def _closing_lines(summary: Summary, known: bool) -> Iterator[str]:
+    """`known` is whether anyone can tell who is honest."""
+    whose, who = ("Honest", "Honest nodes") if known else ("Mean", "The nodes here")
     lost = f"; lost nodes: {ranks(summary['lost_nodes'])}" if summary["lost_nodes"] else ""
     yield f"Run {summary['status']}{lost}."
     if summary["isolated_nodes"]:
@@ -154,17 +157,18 @@ def _closing_lines(summary: Summary) -> Iterator[str]:
         advice = "; lower --lr" if summary["status"] == "diverged" else ""
         yield f"Training diverged on node {ranks(summary['diverged_nodes'])}{advice}."
     if (accuracy := summary["honest_accuracy"]) is not None:
-        yield f"Honest accuracy {accuracy:.1%} (worst node {summary['worst_honest_accuracy']:.1%})."
+        worst = summary["worst_honest_accuracy"]
+        yield f"{whose} accuracy {accuracy:.1%} (worst node {worst:.1%})."
     elif summary["honest_loss"] is not None:
-        yield f"Honest loss {summary['honest_loss']:.4g}."
+        yield f"{whose} loss {summary['honest_loss']:.4g}."
     if metrics := _metrics(summary["metrics"]):
-        yield f"Honest {', '.join(metrics)}."
+        yield f"{whose} {', '.join(metrics)}."
     if (success := summary["attack_success_rate"]) is not None:
         yield f"Backdoor success {success:.1%}."
-    if (accepted := summary["byzantine_accepted_rate"]) is not None:
+    if known and (accepted := summary["byzantine_accepted_rate"]) is not None:
         yield f"Attackers (node {ranks(summary['byzantine_nodes'])}) mixed in: {accepted:.1%}."
     if summary["bytes_full"]:
         received, full = decimal(summary["bytes_received"]), decimal(summary["bytes_full"])
         ratio = summary["bytes_full"] / (summary["bytes_received"] or math.inf)
         saving = f", {ratio:.0f}× as much" if ratio >= 2 else ""
-        yield f"Honest nodes received {received}; a full exchange would take {full}{saving}."
+        yield f"{who} received {received}; a full exchange would take {full}{saving}."

@@ -154,7 +154,8 @@ class Sites(Mesh):
             exchange.context.config = self.config.model_copy(update={"nodes": nodes})
         # One that was revoked since the meeting has no vote.
         present, was = [j for j in self.met() if j in contacts], catch_up.staleness
-        yield from catch_up.steps(exchange, present, len(self.stages()), len(contacts))
+        linked = len(self.stages().keys() - self.roster.suspended)
+        yield from catch_up.steps(exchange, present, linked, len(contacts))
         if sources := exchange.caught_up_from:
             names = ", ".join(map(self.channel.name, sources))
             self._tell(f"caught up in round {exchange.context.round}, from {names}")

@@ -106,10 +106,12 @@ def _copy_node(node: NodeFolder, copy: NodeFolder, rounds: int) -> None:
     if node.finished and done < rounds:
         raise InputError(f"{node.rounds} is damaged: it has {done} rounds, but {rounds} were done")
     copy.path.mkdir()
-    files = node.rounds, node.links, node.error, node.left, node.patterns, node.model
+    files = node.rounds, node.links, node.error, node.left, node.stopped, node.patterns
     for file in (*files, node.path / warnings.FILE, node.path / membership.FILE):
         _copy(file, copy.path)
-    if done == rounds and not (copy.finished or copy.error.exists()):
+    if node.finished:  # or it is that of an earlier round
+        _copy(node.model, copy.path)
+    if done == rounds and not (copy.finished or copy.error.exists() or copy.stopped.exists()):
         copy.mark_finished()  # its site has kept the model to itself
 
 

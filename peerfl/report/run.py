@@ -11,6 +11,7 @@ from peerfl.report.cast import Cast
 from peerfl.report.figures import embed, style
 from peerfl.report.history import METRICS, History
 from peerfl.report.page import write_page
+from peerfl.results.ending import Ending
 from peerfl.results.failures import failures
 from peerfl.results.folder import NodeFolder
 from peerfl.results.links import names_in
@@ -28,7 +29,7 @@ def write_report(out: Path) -> Path:
     folders = NodeFolder.all_in(out)
     cast = _cast(config, out, summary["nodes_seen"])
     history = History(out, cast.attackers)
-    finished = {folder.rank for folder in folders if folder.finished}
+    finished = {each.rank: Ending.of(config, each).state for each in folders if each.finished}
     lost = {*summary["lost_nodes"], *summary["silent_nodes"]}
     unused = set() if cast.known or cast.attackers else set(Attacks.model_fields)
     with style():
@@ -45,7 +46,7 @@ def write_report(out: Path) -> Path:
         config=config,
         cast=cast,
         finished=finished,
-        behind=_behind_the_figures(history, finished - set(cast.attackers), config.total_rounds),
+        behind=_behind_the_figures(history, finished.keys() - cast.attackers, config.total_rounds),
         memberships={each.rank: kept for each in folders if (kept := read_membership(each))},
         settings=config.model_dump(
             mode="json", exclude=settings.TRANSIENT | unused, exclude_none=True

@@ -1,9 +1,11 @@
 """Whether a node that got through its rounds has a model to rely on, going by its records."""
 
 from collections.abc import Iterable
+from itertools import islice
+from typing import Self
 
 from peerfl.config import Config
-from peerfl.results.folder import Record
+from peerfl.results.folder import NodeFolder, Record
 
 IN_A_ROW = 2  # one round alone is what a neighbour's resume may cost
 
@@ -16,6 +18,11 @@ class Ending:
         self._alone = self._diverging = 0  # rounds in a row
         for record in records:
             self.add(record)
+
+    @classmethod
+    def of(cls, config: Config, folder: NodeFolder) -> Self:
+        """Of the rounds that went into the folder's model."""
+        return cls(config, islice(folder.records(), folder.model_rounds))
 
     def add(self, record: Record) -> None:
         if any(entry["verdict"] != "absent" for entry in record["neighbours"].values()):
@@ -43,6 +50,10 @@ class Ending:
         """Mostly, or to the end. After a simulated attacker's poison, that is a result to study."""
         lasting = 2 * self._undone >= self._trained > 0 or self._diverging >= IN_A_ROW
         return lasting and not self._poisoned
+
+    @property
+    def state(self) -> str:
+        return "diverged" if self.diverged else "isolated" if self.ended_alone else "finished"
 
     @property
     def flaw(self) -> str | None:

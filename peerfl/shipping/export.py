@@ -16,13 +16,13 @@ from peerfl.config.hub import pinned
 from peerfl.config.inputs import Inputs
 from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.data.files.agreement import schema_of
-from peerfl.data.files.disclosure import columns_that_list_people
 from peerfl.data.files.schema import Number, Schema
 from peerfl.errors import InputError, PeerflError
 from peerfl.learning import heads
 from peerfl.learning.checkpoints import load_tokenizer
 from peerfl.learning.sources import make_model
 from peerfl.results.folder import NodeFolder, make_directory
+from peerfl.shipping.vetting import choose, vet
 
 log = logging.getLogger("peerfl")
 FORMAT = 1
@@ -39,12 +39,8 @@ def export(
         raise InputError(f"--merge folds in LoRA adapters, and the run in {run} has none")
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} exists and is not an empty folder; choose another --to")
-    if config.reads_files and not force and (names := columns_that_list_people(schema_of(config))):
-        raise InputError(
-            f"{run / SCHEMA_FILE} lists people in {', '.join(map(repr, names))}, and the export "
-            "would too; train again without that list, or add --force"
-        )
-    node = _choose(config, run, rank)
+    node = choose(config, run, rank)
+    verdict = vet(config, run, node, force)
     if config.pretrained:
         config = _with_same_base(config, run)
     make_directory(to.parent)
@@ -52,25 +48,11 @@ def export(
         with tempfile.TemporaryDirectory(prefix=".peerfl-", dir=to.parent) as scratch:
             folder = Path(scratch, "export")
             folder.mkdir()
-            _write(config, node, folder, merge)
+            _write(config, node, folder, merge, verdict)
             folder.replace(to.resolve())
     except OSError as error:
         raise PeerflError(f"cannot write {to}: {error.strerror}") from None
     return node.rank
-
-
-def _choose(config: Config, run: Path, rank: int | None) -> NodeFolder:
-    done = {node.rank: node for node in NodeFolder.all_in(run) if node.model.exists()}
-    if rank is None:
-        rank = min(done.keys() - config.attackers, default=None)
-        if rank is None:
-            raise InputError(f"no honest node in {run} has finished and kept its model")
-    if rank not in done:
-        others = f"; these have: {', '.join(map(str, done))}" if done else ""
-        raise InputError(f"node {rank} has no finished model in {run}{others}")
-    if rank in config.attackers:
-        log.warning(f"node {rank} was an attacker")
-    return done[rank]
 
 
 def _with_same_base(config: Config, run: Path) -> Config:
@@ -85,7 +67,9 @@ def _with_same_base(config: Config, run: Path) -> Config:
     return pinned(config.replace(model=model, resume=True))
 
 
-def _write(config: Config, node: NodeFolder, folder: Path, merge: bool) -> None:
+def _write(
+    config: Config, node: NodeFolder, folder: Path, merge: bool, verdict: dict[str, str]
+) -> None:
     schema = schema_of(config) if config.reads_files else None
     weights = read_weights(node.model)
     if config.pretrained:
@@ -100,8 +84,8 @@ def _write(config: Config, node: NodeFolder, folder: Path, merge: bool) -> None:
         schema.save(folder / SCHEMA_FILE)
     # Of the user's own code, only the name: its path means nothing elsewhere.
     name = config.model_name if config.pretrained else Path(config.model_name).name
-    manifest = {"format": FORMAT, "model": name, "rank": node.rank, "rounds": node.rounds_done()}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    manifest = {"format": FORMAT, "model": name, "rank": node.rank, "rounds": node.model_rounds}
+    (folder / MANIFEST).write_text(json.dumps(manifest | verdict, indent=2) + "\n")
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
-from peerfl.config import settings
+from peerfl.config import Config, settings
 from peerfl.errors import InputError
+from peerfl.results.ending import Ending
 from peerfl.results.failures import read_failure
 from peerfl.results.folder import RUN_LOCK, NodeFolder, is_held
 from peerfl.results.links import Link, Links, read_links
@@ -16,7 +17,8 @@ from peerfl.results.membership import Membership, read_membership
 from peerfl.results.tail import Meeting, Round, Tail
 
 RECENT = 10  # rounds over which a pace is averaged
-STATES = ("running", "frozen", "finished", "left", "failed", "stopped")
+ENDED = ("finished", "isolated", "diverged")
+STATES = ("running", "frozen", *ENDED, "left", "failed", "stopped")
 VERDICTS = ("accepted", "rejected", "absent")
 STEPS = ("name", "port", "proxy", "certificate", "setting")  # of a call; these are named
 Curve = dict[int, float]  # by round
@@ -76,9 +78,12 @@ class NodeState:
     def live(self) -> bool:
         return self.state in ("running", "frozen")
 
-    def refresh(self, run_is_held: bool) -> None:
+    def refresh(self, config: Config, run_is_held: bool) -> None:
         folder = self.folder
-        self.state = _state_of(folder, run_is_held)
+        if not folder.finished:
+            self.state = _unfinished_state(folder, run_is_held)
+        elif self.state not in ENDED or self.tail.done < config.total_rounds:
+            self.state = Ending.of(config, folder).state
         self.failure = read_failure(folder).message if self.state == "failed" else ""
         for round in self.tail.read():
             self._add(round)
@@ -126,9 +131,7 @@ class NodeState:
         neighbour.reachable, neighbour.why = reached if self.live else None, why
 
 
-def _state_of(folder: NodeFolder, run_is_held: bool) -> str:
-    if folder.finished:
-        return "finished"
+def _unfinished_state(folder: NodeFolder, run_is_held: bool) -> str:
     if folder.error.exists():
         return "failed"
     if folder.running or run_is_held:  # a simulation holds only the run
@@ -171,7 +174,7 @@ class RunState:
         folders, held = NodeFolder.all_in(self.out), is_held(self.out / RUN_LOCK)
         self._all = {each.rank: known.get(each.rank) or NodeState(each) for each in folders}
         for node in self._all.values():
-            node.refresh(held)
+            node.refresh(self.config, held)
 
 
 def _add_its_own_word(neighbour: Neighbour, itself: NodeState) -> None:

@@ -1,0 +1,50 @@
+"""Which node's model to export, and whether it is safe to ship."""
+
+import logging
+from pathlib import Path
+
+from peerfl.config import Config
+from peerfl.config.jobs import SCHEMA_FILE
+from peerfl.data.files.agreement import schema_of
+from peerfl.data.files.disclosure import columns_that_list_people
+from peerfl.errors import InputError
+from peerfl.results.ending import Ending
+from peerfl.results.folder import NodeFolder
+from peerfl.results.summary import summarise
+
+log = logging.getLogger("peerfl")
+
+
+def choose(config: Config, run: Path, rank: int | None) -> NodeFolder:
+    """By default the first honest node with a sound model of the latest round."""
+    done = {node.rank: node for node in NodeFolder.all_in(run) if node.model.exists()}
+    if rank is None:
+        honest = [node for node in done.values() if node.rank not in config.attackers]
+        if not honest:
+            raise InputError(f"no honest node in {run} has finished and kept its model")
+        return min(honest, key=lambda node: (bool(Ending.of(config, node).flaw), not node.finished))
+    if rank not in done:
+        others = f"; these have: {', '.join(map(str, done))}" if done else ""
+        raise InputError(f"node {rank} has no finished model in {run}{others}")
+    if rank in config.attackers:
+        log.warning(f"node {rank} was an attacker")
+    return done[rank]
+
+
+def vet(config: Config, run: Path, node: NodeFolder, force: bool) -> dict[str, str]:
+    """What the export is to record of its run. Without `force`, any flaw is refused."""
+    flaws = []
+    if flaw := Ending.of(config, node).flaw:
+        flaws.append(f"node {node.rank}'s model is not to be relied on, since {flaw}")
+    try:
+        status = summarise(run)["status"]
+    except InputError as damage:
+        status = "unknown"
+        flaws.append(str(damage))
+    if config.reads_files and (names := columns_that_list_people(schema_of(config))):
+        flaws.append(f"{SCHEMA_FILE} lists people in {', '.join(map(repr, names))}")
+    if flaws and not force:
+        raise InputError(f"{run}: {'; '.join(flaws)}. To export it all the same, add --force")
+    if not node.finished:
+        log.warning(f"the run has not finished; this is its model of round {node.model_rounds}")
+    return {"status": status} | ({"flaw": "; ".join(flaws)} if flaws else {})

@@ -4,6 +4,9 @@ Tied weights appear once, and a complex number is two reals. The order within a 
 logical one, whatever its memory layout. These stay local: what `--personal` names, frozen
 parameters, integer buffers, buffers that hold infinities from the start (attention masks), and the
 ranges that quantisation observes, which change their shape.
+
+For a float16 or bfloat16 tensor the vector holds float32 master weights, and the module their
+rounding. So mixes that are too small for the module's type still add up.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,6 +18,8 @@ from torch import Tensor, nn
 from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
 from peerfl.errors import InputError
+
+HALVES = (torch.float16, torch.bfloat16)
 
 
 class FlatModel:
@@ -37,7 +42,7 @@ class FlatModel:
         tensors = self._tensors()
         device = next(iter(self.trainable.values())).device
         sizes = [tensor.numel() for tensor in tensors.values()]
-        self.vector = torch.empty(sum(sizes), dtype=torch.float32, device=device)
+        self.vector = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
         self._sizes = sizes[: len(self.trainable)]
         self.parameters = self.vector[: sum(self._sizes)]
         self.buffers = self.vector[len(self.parameters) :]
@@ -82,7 +87,7 @@ class FlatModel:
     def read(self) -> None:
         """Brings the vector up to date with the module."""
         for tensor, view in self._separate():
-            view.copy_(tensor)
+            view.copy_(_moved(view, tensor.to(view.device)) if tensor.dtype in HALVES else tensor)
 
     def write(self) -> None:
         """Brings the module up to date with the vector, in place."""
@@ -125,14 +130,21 @@ class FlatModel:
             state[name] = tensor.detach().to("cpu", copy=is_repeat).contiguous()
         return state
 
+    def masters(self) -> dict[str, Tensor]:
+        """The master weights of the half-precision tensors, by their names in the state dict."""
+        pairs = zip(self._originals().values(), self._views, strict=True)
+        views = {id(tensor): view for tensor, view in pairs if tensor.dtype in HALVES}
+        entries = self._entries().items()
+        return {name: views.pop(id(tensor)) for name, tensor in entries if id(tensor) in views}
+
     def changeable(self) -> dict[str, Tensor]:
         """Each tensor that training can change, once. The seed or the hub gives the rest again."""
-        frozen = self.shared_parameters(trainable=False).values()
+        frozen, masters = self.shared_parameters(trainable=False).values(), self.masters()
         seen, state = {id(parameter) for parameter in frozen}, {}
         for name, tensor in self._entries().items():
             if id(tensor) not in seen:
                 seen.add(id(tensor))
-                state[name] = tensor.detach().cpu().contiguous()
+                state[name] = masters.get(name, tensor).detach().cpu().contiguous()
         return state
 
     def load(self, state: dict[str, Tensor]) -> bool:
@@ -143,6 +155,8 @@ class FlatModel:
         )
         if fits:
             self.module.load_state_dict(state, strict=False)
+            for name, master in self.masters().items():
+                master.copy_(state[name])
             self.read()
         return fits
 
@@ -152,6 +166,15 @@ class FlatModel:
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _moved(master: Tensor, tensor: Tensor) -> Tensor:
+    """The master weights after training has changed their rounding to `tensor`.
+
+    A remainder that would no longer round to the tensor is dropped, so a zero stays a zero.
+    """
+    moved = (master - master.to(tensor.dtype)).add_(tensor)
+    return moved.where(moved.to(tensor.dtype) == tensor, tensor)
 
 
 def _matching(module: nn.Module, patterns: Sequence[str]) -> set[str]:

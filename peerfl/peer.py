@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from peerfl.attacks.base import Attack
-from peerfl.config import Config
+from peerfl.config import Config, script
 from peerfl.defense import needs
 from peerfl.defense.base import Work
 from peerfl.errors import InputError
@@ -36,6 +36,7 @@ from peerfl.support.environment import local_nodes
 
 log = logging.getLogger("peerfl")
 Score = Callable[[nn.Module], float | Tensor]
+Options = dict[str, Any]
 
 
 class Peer:
@@ -46,8 +47,9 @@ class Peer:
     is the size of that data, for `weigh="samples"`. `inputs` is a batch of the model's inputs from
     that data, for `anti_backdoor=True`. Records are written only if `out` is given.
 
-    With `members=`, a script that is started again rejoins the network. If it has an `out`, it
-    also gets back the model and the rule's memory of its last checkpoint.
+    `members=` needs a `score` or a `rule`. With it, a script that is started again rejoins the
+    network. If it has an `out`, it also gets back the model and the rule's memory of its last
+    checkpoint.
     """
 
     def __init__(
@@ -61,15 +63,15 @@ class Peer:
         inputs: Any = None,
         **options: Any,
     ) -> None:
-        device = "cuda" if any(each.is_cuda for each in model.parameters()) else "cpu"
-        self.config = _gather(Path(config) if config else None, options, device)
+        options = {"device": machine.device_of(model)} | options
+        self.config = self._gather(Path(config) if config else None, options)
         self._check(score, samples)
         may_cap = self.config.init == "shared" and "radius" in make_rule(self.config).honours
         if self.config.radius == "auto" and may_cap:
             self.config = self.config.replace(radius="travel")  # the model is not a built-in one
         self._flat = flat = FlatModel(model, personal=self.config.personal)
         perturbed = self._perturbed(inputs) if self.config.anti_backdoor else None
-        self._samples = samples or 0
+        self._samples, self._stored_config = samples or 0, script.describe(self.config, model)
         place, judge = joining.join(self.config), _ScoreJudge(flat, score)
         self.rank, self.nodes, self.round = place.rank, self.config.nodes, 0
         with ExitStack() as resources:
@@ -88,16 +90,30 @@ class Peer:
                 )
                 if self.config.members:
                     resources.enter_context(signals.exit_on_sigterm())
-                    self._rejoin()
+                self._rejoin()
                 self._begin_round()
                 on_failure.pop_all()
             self._resources: ExitStack | None = resources.pop_all()
         atexit.register(self._close_at_exit)
 
-    def _check(self, score: Score | None, samples: int | None) -> None:
-        config = self.config
+    def _gather(self, file: Path | None, options: Options) -> Config:
+        """A member's unfinished run is continued, since its script is started again as it is."""
+        config = joining.gather(file, options, for_script=True)
         if config.restarts or (config.resume and not config.members):
             raise InputError("a Peer cannot resume or restart a training loop that it doesn't own")
+        if config.members and config.out and config.rank is not None:
+            folder = NodeFolder(config.out, config.rank)
+            if folder.recorded_bytes and not folder.finished:
+                return joining.gather(file, {"resume": True} | options, for_script=True)
+        return config
+
+    def _check(self, score: Score | None, samples: int | None) -> None:
+        config = self.config
+        if config.members and score is None and "rule" not in config.model_fields_set:
+            raise InputError(
+                "with members=, the default rule is peerguard, which needs score=, a function from "
+                "the model to its loss on local data; pass one, or choose another rule="
+            )
         needs.check(make_rule(config), config, has_judge=score is not None)
         if config.weigh == "samples" and not (samples and samples > 0):
             raise InputError('weigh="samples" needs samples=, the size of this node\'s data')
@@ -118,10 +134,12 @@ class Peer:
         folder = NodeFolder(out, self.rank)
         if folder.recorded_bytes and not self.config.resume:
             raise InputError(f"{folder.path} already holds a run; choose another out=")
-        resources.enter_context(enter(self.config, folder))
+        resources.enter_context(enter(self._stored_config, folder))
         return NodeStore(self.config, folder)
 
     def _rejoin(self) -> None:
+        if not self.config.members:
+            return
         if self._store and self.config.resume:
             self.round, state = self._store.recover()
             if state:
@@ -131,6 +149,7 @@ class Peer:
 
     def _begin_round(self) -> None:
         self._round, self._effort = Round(self._member, self.round), Effort()
+        self._round.watch.switch("train")
 
     def _count_step(self, optimizer: torch.optim.Optimizer, *call: object) -> None:
         self._effort.count(optimizer)
@@ -150,19 +169,23 @@ class Peer:
     def mix(self, **metrics: float | None) -> Record:
         """Exchanges with the neighbours and mixes the model in place.
 
-        Any numbers, such as `accuracy=`, `loss=` or `auc=`, go in the record that is returned.
-        After the last round of training it also goes through the rounds of `settle`.
+        Any numbers, such as `accuracy=`, `loss=` or `auc=`, go in the record that is returned,
+        which says that they were measured before the mix. After the last round of training it
+        also goes through the rounds of `settle`.
         """
         if self._resources is None or self.round >= self.config.rounds:
             raise InputError(f"this Peer has ended, after {self.round} rounds")
-        record = self._exchange(as_numbers(metrics, "peer.mix"))
+        numbers = as_numbers(metrics, "peer.mix")
+        self._exchange()
+        record = self._record(numbers, **({"measured_before_mixing": True} if numbers else {}))
         self._settle()
         return record
 
     def _settle(self) -> None:
         while self.config.rounds <= self.round < self.config.total_rounds:
             if not self._skips():
-                self._exchange({})
+                self._exchange()
+                self._record({})
 
     def _skips(self) -> bool:
         behind = skip_if_behind(self._member, self.round, self._transport)
@@ -172,21 +195,28 @@ class Peer:
         return behind
 
     @torch.no_grad()
-    def _exchange(self, metrics: dict[str, float | None]) -> Record:
+    def _exchange(self) -> None:
+        self._round.watch.switch(None)
         carry_out(self._round.exchange(Work(self._effort.total, self._samples)), self._transport)
         self._flat.write()
+
+    def _record(self, metrics: dict[str, float | None], **facts: Any) -> Record:
         if self._store and self._round.found:
             self._store.keep_patterns(self._round.found)
-        record = self._commit(self._round.record(metrics))
+        record = self._commit(self._round.record(metrics) | facts)
         self._begin_round()
         return record
 
     def _commit(self, record: Record) -> Record:
         if self._store:
-            resumable = self.config.members and not record["skipped"]
+            resumable = self._checkpoints() and not record["skipped"]
             self._store.commit(record, self._member.state if resumable else None)
         self.round += 1
         return record
+
+    def _checkpoints(self) -> bool:
+        """Whether this round's state is kept in the run folder."""
+        return self.config.members is not None
 
     def _close_at_exit(self) -> None:
         """After an uncaught exception nobody is waited for: NCCL's barrier would never end."""
@@ -215,16 +245,6 @@ class Peer:
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         self.close(linger=kind is None)
-
-
-def _gather(file: Path | None, options: dict[str, Any], device: str) -> Config:
-    """A member's unfinished run is continued, since its script is started again as it is."""
-    config = joining.gather(file, options, device=device)
-    if config.members and config.out and config.rank is not None:
-        folder = NodeFolder(config.out, config.rank)
-        if folder.recorded_bytes and not folder.finished:
-            return joining.gather(file, {"resume": True} | options, device=device)
-    return config
 
 
 class _ScoreJudge:

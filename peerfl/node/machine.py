@@ -9,6 +9,17 @@ from peerfl.support.environment import cores, idle_cores
 SMALL_MODEL = 10**6  # parameters
 
 
+def device_of(module: torch.nn.Module) -> str:
+    """The `--device` that a user's model is on."""
+    kinds = {tensor.device.type for tensor in (*module.parameters(), *module.buffers())}
+    if others := kinds - {"cpu", "cuda"}:
+        raise InputError(
+            f"the model is on the device {min(others)}, but peerfl runs only on cpu and cuda; "
+            'move it with model.to("cpu"), or give a Trainer use_cpu=True'
+        )
+    return "cuda" if "cuda" in kinds else "cpu"
+
+
 def check_device(config: Config, local_nodes: int) -> None:
     if config.device == "cpu":
         return

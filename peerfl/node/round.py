@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,7 +25,9 @@ class Round:
 
     def __init__(self, member: Member, number: int) -> None:
         self.member, self.number, self.flat = member, number, member.flat
-        self.watch = Stopwatch(torch.cuda.synchronize if self.flat.vector.is_cuda else None)
+        device = self.flat.vector.device
+        synchronise = partial(torch.cuda.synchronize, device) if device.type == "cuda" else None
+        self.watch = Stopwatch(synchronise)
         self.diverged = False
         member.snapshot.take()
 

@@ -17,13 +17,14 @@ class Stopwatch:
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        outer = self._switch(phase)
+        outer = self.switch(phase)
         try:
             yield
         finally:
-            self._switch(outer)
+            self.switch(outer)
 
-    def _switch(self, phase: str | None) -> str | None:
+    def switch(self, phase: str | None) -> str | None:
+        """Counts the time from now on for this phase, or for none. Returns the phase before."""
         if self._synchronise:
             self._synchronise()
         now, previous = time.perf_counter(), self._phase

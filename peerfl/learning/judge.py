@@ -80,9 +80,9 @@ class DataJudge:
     def classes(self) -> int:
         if isinstance(answers := self.task.answers, Classes):
             return answers.count
-        (inputs, _), _ = self._sample(self.config.batch_size)[0]
+        batch, _ = self._sample(self.config.batch_size)[0]
         with self.learner.flat.trying(self.learner.flat.parameters), torch.no_grad():
-            outputs = self.task.outputs(inputs)
+            outputs = self.task.run(*batch)[0]
         if not isinstance(outputs, Tensor) or outputs.dim() < 2:
             raise InputError("the attack asks for the number of classes, and the model has none")
         return outputs.shape[1]
@@ -124,7 +124,7 @@ class DataJudge:
     def _balanced_entropy(self, parameters: Tensor, classes: Classes) -> float:
         sample = self._stratified_sample()
         with self.learner.flat.trying(parameters):
-            rows = [classes.rows(self.task.outputs(x), y) for (x, y), _ in sample]
+            rows = [classes.rows(self.task.run(x, y)[0], y) for (x, y), _ in sample]
         scores, labels = map(torch.cat, zip(*rows, strict=True))
         weights = 1 / torch.bincount(labels, minlength=classes.count).clamp(min=1)
         return float(cross_entropy(scores.float(), labels, weight=weights))

@@ -1,0 +1,153 @@
+"""The Trainer's events, as the steps of a round."""
+
+from collections.abc import Sized
+from fractions import Fraction
+from numbers import Real
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import Tensor, nn
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from peerfl.config import settings
+from peerfl.errors import InputError
+from peerfl.hf.peer import TrainerPeer, no_score
+from peerfl.hf.progress import Saved, Schedule, saved_path
+from peerfl.peer import Score
+from peerfl.results.folder import Record
+
+TIMINGS = ("runtime", "per_second", "preparation_time")
+# A Trainer tells no callback of an exception, so its node holds the port until the next needs it.
+_peers = WeakValueDictionary[str, TrainerPeer]()
+
+
+class PeerCallback(TrainerCallback):
+    """Mixes the Trainer's model with its neighbours' after every `steps_per_round` steps.
+
+    The other arguments are those of `Peer`. `rounds` follows from the Trainer's steps unless it is
+    given, and rules that try models out do so on the Trainer's data unless there is a `score`.
+    The mix comes before the Trainer evaluates or saves, so both are of the same weights.
+    """
+
+    peer: TrainerPeer
+
+    def __init__(
+        self,
+        steps_per_round: int,
+        *,
+        config: str | Path | None = None,
+        score: Score | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(steps_per_round, int) or steps_per_round < 1:
+            raise InputError(f"steps_per_round must be 1 or more, not {steps_per_round!r}")
+        self.steps_per_round, self.records = steps_per_round, list[Record]()
+        self._file, self._score, self._options = config, score, options
+        self._initial: dict[str, Tensor] | None = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._initial = _trainable(parts["model"])
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **parts: Any) -> None:
+        if args.world_size > 1:
+            raise InputError(
+                "this Trainer averages gradients with the other processes; make its arguments and "
+                "the Trainer itself inside `with peerfl.hf.own_process():`"
+            )
+        model, loader = parts["model"], parts["train_dataloader"]
+        if hasattr(self, "peer") and self.peer.is_open and self.peer.model is model:
+            # `auto_find_batch_size` starts again from the weights as they are, and so do we.
+            self.peer.conclude()
+            self._schedule = self._schedule.stretched(state.max_steps)
+        else:
+            place = repr([self._file, *map(self._options.get, ("peers", "rank", "key"))])
+            if place in _peers:
+                _peers[place].close(linger=False)
+            self._join(args, state, model, loader)
+            _peers[place] = self.peer
+        if self._score is None:
+            steps = round(self._schedule.steps_per_round)
+            self.peer.judge_on(loader, state.train_batch_size or args.train_batch_size, steps)
+        self.peer.begin()
+        if self._is_done:
+            control.should_training_stop = True
+            self.peer.close()
+
+    def _join(self, args: Any, state: TrainerState, model: nn.Module, loader: Any) -> None:
+        saved = Saved.read(saved_path(args, state))
+        self._schedule = Schedule(self.steps_per_round * saved.stretch, state.max_steps)
+        options = self._options | {"rounds": self._count_rounds(), "score": self._score or no_score}
+        is_sized = isinstance(loader.dataset, Sized)
+        options.setdefault("samples", len(loader.dataset) if is_sized else None)
+        if not state.global_step:
+            self.peer = TrainerPeer(model, self._file, self.records, None, **options)
+            return
+        if self._initial is None:
+            raise InputError("to resume, pass the PeerCallback in the Trainer's callbacks=")
+        done = self._schedule.rounds_after(state.global_step) + saved.lead
+        trained = _trainable(model)
+        # The neighbours know the model by its initial weights, which the resume has replaced.
+        model.load_state_dict(self._initial, strict=False)
+        try:
+            self.peer = TrainerPeer(model, self._file, self.records, done, **options)
+            self.peer.restore(saved.state)
+        finally:
+            model.load_state_dict(trained, strict=False)
+
+    def _count_rounds(self) -> int:
+        available = self._schedule.rounds
+        from_file = settings.read(Path(self._file)).get("rounds") if self._file else None
+        rounds = int(self._options.get("rounds") or from_file or available)
+        if rounds > available:
+            raise InputError(
+                f"{rounds} rounds of {self.steps_per_round} steps need more than the Trainer's "
+                f"{self._schedule.max_steps} steps; raise its max_steps"
+            )
+        return rounds
+
+    @property
+    def _is_done(self) -> bool:
+        return self.peer.rounds_mixed == self.peer.config.rounds
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.peer.conclude():
+            self.peer.begin()
+
+    def on_step_end(
+        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self._schedule.ends_round(state.global_step) and not self._is_done:
+            self.peer.exchange()
+        if self._is_done:
+            control.should_training_stop = True
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        metrics = {k: v for k, v in parts["metrics"].items() if k.startswith("eval_")}
+        numbers = {
+            name.removeprefix("eval_"): value
+            for name, value in metrics.items()
+            if not name.endswith(TIMINGS) and isinstance(value, Real)
+        }
+        if hasattr(self, "peer"):  # one may evaluate before training
+            self.peer.measure(numbers, sum(metrics[k] for k in metrics if k.endswith("_runtime")))
+
+    def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        path, schedule = saved_path(args, state), self._schedule
+        if path.parent.is_dir():  # a hyperparameter search keeps its checkpoints elsewhere
+            lead = self.peer.rounds_mixed - schedule.rounds_after(state.global_step)
+            stretch = Fraction(schedule.steps_per_round, self.steps_per_round)
+            Saved(stretch, lead, self.peer.state()).write(path)
+
+    def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        # The last event before `load_best_model_at_end` replaces the weights that were recorded.
+        if "train_runtime" in parts["logs"]:
+            self.peer.close()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.peer.close()
+
+
+def _trainable(model: nn.Module) -> dict[str, Tensor]:
+    named = model.named_parameters()
+    return {name: each.detach().to("cpu", copy=True) for name, each in named if each.requires_grad}

@@ -1,0 +1,157 @@
+"""The `Peer` of a Trainer, which evaluates after a mix and keeps checkpoints of its own."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+
+from peerfl.config import Config
+from peerfl.data.samples import DatasetSamples
+from peerfl.errors import InputError
+from peerfl.launch import joining
+from peerfl.learning.evaluation import as_numbers
+from peerfl.learning.judge import POOL, DataJudge
+from peerfl.learning.learner import Learner
+from peerfl.peer import Options, Peer
+from peerfl.results.folder import NodeFolder, Record, make_record
+
+
+class TrainerPeer(Peer):
+    """A round is `begin`, the Trainer's steps, `exchange`, any `measure`, and `conclude`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        file: str | Path | None,
+        records: list[Record],
+        resumed: int | None,
+        /,
+        **options: Any,
+    ) -> None:
+        """It adds to `records`. `resumed` is the number of rounds in the Trainer's checkpoint."""
+        self.model, self._records, self._resumed = model, records, resumed
+        self._judge: DataJudge | None = None
+        self._measured: dict[str, float | None] | None = None  # since an unrecorded exchange
+        super().__init__(model, file, **options)
+
+    def _gather(self, file: Path | None, options: Options) -> Config:
+        config = super()._gather(file, options)
+        folders = NodeFolder.all_in(config.out) if config.out else []
+        if self._resumed is not None and any(folder.recorded_bytes for folder in folders):
+            return joining.gather(file, options | {"resume": True}, for_script=True)
+        return config
+
+    def _rejoin(self) -> None:
+        if self._resumed is None:
+            super()._rejoin()
+        else:
+            is_done = self._resumed >= self.config.rounds
+            self.round = self.config.total_rounds if is_done else self._resumed
+            self._transport.starting_round(self.round)
+
+    def judge_on(self, loader: Any, batch_size: int, steps: int) -> None:
+        """Lets the rule try models on the Trainer's own data, as a node does."""
+        if not self._member.rule.needs_judge:
+            return
+        data = loader.dataset
+        examples = list(islice(data, POOL)) if isinstance(data, IterableDataset) else data
+        samples = DatasetSamples(examples, loader.collate_fn)
+        theirs = {"model": "Trainer:model", "dataset": "Trainer:train_dataset"}
+        ours = {"seed": self.config.seed, "device": self.config.device, "batch_size": batch_size}
+        config = Config.model_validate({**theirs, **ours})
+        try:
+            learner = Learner(config, self.rank, self._flat, (samples, samples))
+        except InputError as error:
+            self.close(linger=False)
+            raise InputError(
+                f"the rule {self.config.rule} cannot try this model on the Trainer's data; "
+                f"give the PeerCallback a score=. The cause: {error}"
+            ) from error
+        learner.last_steps = steps
+        self._member.judge = self._judge = DataJudge(learner)
+
+    @property
+    def is_open(self) -> bool:
+        return self._resources is not None
+
+    @property
+    def rounds_mixed(self) -> int:
+        """The rounds of training that are behind us, the one that awaits its record included."""
+        return min(self.round + (self._measured is not None), self.config.rounds)
+
+    def begin(self) -> None:
+        """Passes over the rounds that the network has left, but for the last one of training."""
+        while self.round < self.config.rounds - 1 and self._skips():
+            pass
+        self._begin_round()
+
+    def exchange(self) -> None:
+        """Mixes. After the last round of training it also goes through the rounds of `settle`."""
+        self._exchange()
+        while self.config.rounds <= self.round + 1 < self.config.total_rounds:
+            self._records.append(self._record({}))
+            while self._skips():
+                pass
+            self._exchange()
+        self._measured = {}
+
+    def measure(self, numbers: dict[str, Any], seconds: float) -> None:
+        """Keeps an evaluation for the round's record, if it is of the weights just mixed."""
+        if self._measured is not None:
+            self._measured |= as_numbers(numbers, "the Trainer's evaluation")
+            self._round.watch.seconds["evaluate"] += seconds
+
+    def conclude(self) -> bool:
+        """Writes the record of the last exchange. Returns whether that was still to do."""
+        measured, self._measured = self._measured, None
+        if measured is not None:
+            self._records.append(self._record(measured))
+        return measured is not None
+
+    def state(self) -> dict[str, Tensor]:
+        """What the Trainer's checkpoint lacks: the rule's memory, and any master weights."""
+        self._flat.read()
+        masters = {f"model/{name}" for name in self._flat.masters()}
+        state = self._member.state().items()
+        return {k: v for k, v in state if k in masters or not k.startswith("model/")}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        """Takes what `state` gave."""
+        self._member.restore(self._member.state() | state)
+
+    def _begin_round(self) -> None:
+        super()._begin_round()
+        if self._judge:
+            self._judge.begin(self.round)
+
+    def _checkpoints(self) -> bool:
+        """A run is extended from its last round's."""
+        return super()._checkpoints() or self.round + 1 == self.config.total_rounds
+
+    def _commit(self, record: Record) -> Record:
+        self._rewind()
+        return super()._commit(record)
+
+    def _rewind(self) -> None:
+        """Makes the folder hold just the rounds of the Trainer's checkpoint.
+
+        It waits for the first new record, so that a resume which nobody joins changes nothing.
+        """
+        if self._store and self._resumed is not None:
+            self._store.rewind(self.round)
+            for round in range(self._store.folder.rounds_done(), self.round):
+                self._store.commit(make_record(round, skipped=True), None)
+        self._resumed = None
+
+    def close(self, linger: bool = True) -> None:
+        if self.is_open:
+            self.conclude()
+            if self.round == self.config.total_rounds:
+                self._rewind()
+        super().close(linger)
+
+
+def no_score(model: nn.Module) -> float:
+    raise InputError("trying a model needs score=, or a rule that sets needs_judge")

@@ -29,16 +29,16 @@ reviews = [
 ]
 torch.manual_seed(0)  # the new head must start the same everywhere
 model = AutoModelForSequenceClassification.from_pretrained(NAME, num_labels=2)
-callback = PeerCallback(steps_per_round=3, rule="peerguard")
+callback = PeerCallback(steps_per_round=5, rule="peerguard")
 
 with tempfile.TemporaryDirectory() as folder:
     with own_process():
         arguments = TrainingArguments(
             folder,
-            max_steps=6,
+            max_steps=10,
             learning_rate=2e-4,
             eval_strategy="steps",
-            eval_steps=3,
+            eval_steps=5,
             save_strategy="no",
             disable_tqdm=True,
         )

@@ -22,12 +22,12 @@ from peerfl.learning.evaluation import as_numbers
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.optimizers import Effort
 from peerfl.learning.perturbed import PerturbedModel
-from peerfl.network.transport import carry_out, connect, skip_if_behind
+from peerfl.network.transport import carry_out, connect, rejoin, skip_if_behind
 from peerfl.node import machine
 from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.member import Member, make_attack, make_rule
 from peerfl.node.round import Round
-from peerfl.results.entry import enter
+from peerfl.results.entry import carry_on, enter
 from peerfl.results.folder import NodeFolder, Record, make_record
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import write_summary
@@ -138,14 +138,21 @@ class Peer:
         return NodeStore(self.config, folder)
 
     def _rejoin(self) -> None:
-        if not self.config.members:
-            return
         if self._store and self.config.resume:
-            self.round, state = self._store.recover()
+            done, state, _ = self._store.latest()
             if state:
                 self._member.restore(state)
-                log.warning(f"node {self.rank}: continuing after round {self.round}")
-        self._transport.starting_round(self.round)
+                log.warning(f"node {self.rank}: continuing after round {done}")
+            self._go_on_after(done, self._store.folder)
+            self._store.recover(done)
+        elif self.config.members:
+            self._transport.starting_round(0)
+
+    def _go_on_after(self, done: int, folder: NodeFolder) -> None:
+        """Waits for a first neighbour. Only after that may the folder change."""
+        self.round = done
+        rejoin(self.config, self._transport, folder, done)
+        carry_on(self._stored_config, folder)
 
     def _begin_round(self) -> None:
         self._round, self._effort = Round(self._member, self.round), Effort()

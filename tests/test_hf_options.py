@@ -13,6 +13,7 @@ import peerfl
 from tests.support.harness import Bench, free_port, records, summary
 from tests.test_hf import Classifier
 from tests.test_peer import together
+from tests.test_peer_folder import contents
 
 
 class Hungry(Classifier):
@@ -184,13 +185,11 @@ def test_a_new_trainer_resumes_after_an_exception_in_the_same_process(tmp_path):
 def test_a_resume_that_nobody_joins_leaves_the_finished_run(trained, tmp_path):
     folder = shutil.copytree(trained[0] / "epoch", tmp_path / "epoch")
     options = _network(folder, 2) | {"run_id": "epoch", "timeout": 0.2, "max_wait": 0.2}
-    files = [folder / "out" / "node-0" / name for name in ("model.safetensors", "rounds.jsonl")]
-    before = [file.read_bytes() for file in files]
-    trainer, callback = _trainer(0, options, folder, num_train_epochs=4)
+    before = contents(options["out"])
+    trainer, _ = _trainer(0, options, folder, num_train_epochs=4)
     with pytest.raises(peerfl.PeerflError, match="neighbour"):
         trainer.train(resume_from_checkpoint=f"{folder}/0/checkpoint-4")
-    callback.peer.close(linger=False)
-    assert [file.read_bytes() for file in files] == before
+    assert contents(options["out"]) == before
 
 
 class Lossless(Classifier):

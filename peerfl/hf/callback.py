@@ -31,6 +31,7 @@ class PeerCallback(TrainerCallback):
     """
 
     peer: TrainerPeer
+    _schedule: Schedule
 
     def __init__(
         self,

@@ -44,12 +44,19 @@ class TrainerPeer(Peer):
         return config
 
     def _rejoin(self) -> None:
+        """After a resume, the folder holds just the rounds of the Trainer's checkpoint."""
         if self._resumed is None:
             super()._rejoin()
-        else:
-            is_done = self._resumed >= self.config.rounds
-            self.round = self.config.total_rounds if is_done else self._resumed
-            self._transport.starting_round(self.round)
+            return
+        is_done = self._resumed >= self.config.rounds
+        self.round = done = self.config.total_rounds if is_done else self._resumed
+        if not self._store:
+            self._transport.starting_round(done)
+            return
+        self._go_on_after(done, self._store.folder)
+        self._store.rewind(done)
+        for round in range(self._store.folder.rounds_done(), done):
+            self._store.commit(make_record(round, skipped=True), None)
 
     def judge_on(self, loader: Any, batch_size: int, steps: int) -> None:
         """Lets the rule try models on the Trainer's own data, as a node does."""
@@ -130,26 +137,8 @@ class TrainerPeer(Peer):
         """A run is extended from its last round's."""
         return super()._checkpoints() or self.round + 1 == self.config.total_rounds
 
-    def _commit(self, record: Record) -> Record:
-        self._rewind()
-        return super()._commit(record)
-
-    def _rewind(self) -> None:
-        """Makes the folder hold just the rounds of the Trainer's checkpoint.
-
-        It waits for the first new record, so that a resume which nobody joins changes nothing.
-        """
-        if self._store and self._resumed is not None:
-            self._store.rewind(self.round)
-            for round in range(self._store.folder.rounds_done(), self.round):
-                self._store.commit(make_record(round, skipped=True), None)
-        self._resumed = None
-
     def close(self, linger: bool = True) -> None:
-        if self.is_open:
-            self.conclude()
-            if self.round == self.config.total_rounds:
-                self._rewind()
+        self.conclude()
         super().close(linger)
 
 

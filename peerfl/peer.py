@@ -52,6 +52,8 @@ class Peer:
     checkpoint.
     """
 
+    _stopped = False  # by Ctrl-C
+
     def __init__(
         self,
         model: nn.Module,
@@ -227,7 +229,7 @@ class Peer:
 
     def _close_at_exit(self) -> None:
         """After an uncaught exception nobody is waited for: NCCL's barrier would never end."""
-        self.close(linger=not hasattr(sys, "last_value"))
+        self.__exit__(getattr(sys, "last_type", None))
 
     def close(self, linger: bool = True) -> None:
         if self._resources is None:
@@ -240,6 +242,8 @@ class Peer:
                 self._store.export(self._flat.state())
             elif self._store and self.config.members:
                 self._store.folder.left.touch()
+            elif self._store and self._stopped:
+                self._store.folder.mark_stopped()
         out = self.config.out
         if out and not any(folder.running for folder in NodeFolder.all_in(out)):
             from peerfl.report import write_report
@@ -251,6 +255,7 @@ class Peer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        self._stopped = kind is KeyboardInterrupt
         self.close(linger=kind is None)
 
 

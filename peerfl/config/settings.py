@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from peerfl.config import script
 from peerfl.config.datasets import emnist_in
 from peerfl.config.hub import as_resumed
 from peerfl.config.inputs import Inputs
@@ -40,7 +41,9 @@ def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Config:
+def gather(
+    file: Path | None, options: Mapping[str, Any], for_script: bool = False, **defaults: Any
+) -> Config:
     """Options win over the file, the file over a resumed run, and that over the defaults."""
     given = read(file) if file else {}
     for key, value in anchor(options, Path.cwd()).items():
@@ -50,18 +53,23 @@ def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Co
     if not (resuming.resume and resuming.out):
         config = _with_split(validate(defaults | given))
     else:
-        stored = load(resuming.out)
+        stored, ignored = load(resuming.out), script.IGNORED if for_script else set()
+        if not for_script:
+            script.check_runnable(stored)
         if given.get("radius") == "auto":
             del given["radius"]  # what it came to mean at the run's start
         inputs = Inputs(resuming.out, stored.nodes)
-        kept = {key: inputs.follow(v) for key, v in stored.model_dump(exclude=TRANSIENT).items()}
+        kept = stored.model_dump(exclude=TRANSIENT | ignored)
+        kept = {key: inputs.follow(value) for key, value in kept.items()}
         stored, config = as_resumed(stored, validate(defaults | kept | given))
         if stored.dataset != "emnist":  # a run begun with 62 outputs keeps them
             config = _with_split(config)
-        fixed = Config.model_fields.keys() - OPERATIONAL
+        fixed = Config.model_fields.keys() - OPERATIONAL - ignored
         if config.rounds >= stored.rounds and config.total_rounds > stored.total_rounds:
             config, fixed = _extended(stored, config), fixed - {"rounds", "settle", "horizon"}
         _check_unchanged(stored, config, resuming.out, fixed)
+    if not for_script:
+        script.check_runnable(config)
     for key in CODE:
         source = str(getattr(config, key)).rpartition(":")[0]
         if source.endswith(".py") and not Path(source).is_file():
@@ -173,4 +181,5 @@ def write(config: Config, out: Path) -> None:
 
 
 def _stored(config: Config) -> dict[str, Any]:
-    return {"format": FORMAT} | config.resolved().model_dump(mode="json", exclude=TRANSIENT)
+    left_out = TRANSIENT | script.unknown_settings(config)
+    return {"format": FORMAT} | config.resolved().model_dump(mode="json", exclude=left_out)

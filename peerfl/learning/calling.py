@@ -58,7 +58,9 @@ def takes_keywords(module: nn.Module, inputs: Any) -> bool:
     takes_all = takes_any or all(
         key in named or not isinstance(inputs[key], Tensor) for key in inputs
     )
-    return takes_all and _binds(signature, **named)
+    # The target comes apart from the inputs, and a model with its own loss may require it.
+    labels = {"labels": None} if "labels" in signature.parameters else {}
+    return takes_all and _binds(signature, **named | labels)
 
 
 def _binds(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> bool:

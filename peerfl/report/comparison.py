@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
-from peerfl.config import settings
+from peerfl.config import script, settings
 from peerfl.report.figures import PALETTE, embed, legend_above, new_axes, style
 from peerfl.report.groups import PEACE, PLACED, Group, group, group_by, spread, varied
 from peerfl.report.page import write_page
@@ -41,7 +41,8 @@ def write_comparison(path: Path, outcomes: list[Outcome], title: str, known: boo
     with style():
         charts = [(panel, _draw(panel, rules)) for panel in panels[:MAX_CHARTS]]
     hidden = {*keys, *PLACED, *settings.TRANSIENT}
-    shared = (ended or outcomes)[0].config.model_dump(exclude=hidden, exclude_none=True)
+    first = (ended or outcomes)[0].config
+    shared = first.model_dump(exclude=hidden | script.unknown_settings(first), exclude_none=True)
     return write_page(
         path,
         "comparison.html",

@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from peerfl.config import Config, settings
+from peerfl.config import Config, script, settings
 from peerfl.config.options import Attacks
 from peerfl.report import run_charts
 from peerfl.report.cast import Cast
@@ -31,7 +31,8 @@ def write_report(out: Path) -> Path:
     history = History(out, cast.attackers)
     finished = {each.rank: Ending.of(config, each).state for each in folders if each.finished}
     lost = {*summary["lost_nodes"], *summary["silent_nodes"]}
-    unused = set() if cast.known or cast.attackers else set(Attacks.model_fields)
+    hidden = settings.TRANSIENT | script.unknown_settings(config)
+    hidden |= set() if cast.known or cast.attackers else set(Attacks.model_fields)
     with style():
         charts = _charts(history, cast, lost)
         measured = [(name, series) for name, series in history.metrics.items() if series]
@@ -48,9 +49,7 @@ def write_report(out: Path) -> Path:
         finished=finished,
         behind=_behind_the_figures(history, finished.keys() - cast.attackers, config.total_rounds),
         memberships={each.rank: kept for each in folders if (kept := read_membership(each))},
-        settings=config.model_dump(
-            mode="json", exclude=settings.TRANSIENT | unused, exclude_none=True
-        ),
+        settings=config.model_dump(mode="json", exclude=hidden, exclude_none=True),
         summary=summary,
         history=history,
         charts=charts,

@@ -49,13 +49,14 @@ class NodeStore:
     def export(self, state: State) -> None:
         """An extension that went wrong leaves the earlier finished model in its place."""
         folder, metadata = self.folder, {"format": "pt", "peerfl_format": str(FORMAT)}
-        earlier = folder.model_rounds
-        extension = islice(folder.records(), earlier, None) if folder.model.exists() else ()
-        if flaw := Ending(self.config, extension).flaw:
+        earlier, replaces = folder.model_rounds, folder.model.exists() and not folder.finished
+        # A run that went back to an earlier checkpoint adds no rounds, and is judged as a whole.
+        since = earlier if earlier < self.config.total_rounds else 0
+        if replaces and (flaw := Ending(self.config, islice(folder.records(), since, None)).flaw):
             self._write(aside := folder.path / "set-aside.safetensors", state, metadata)
             message = (
-                f"in the rounds after {earlier}, {flaw}. So {folder.model} is still the model of "
-                f"that round, and the later weights are in {aside.name}"
+                f"since it was resumed, {flaw}. So {folder.model} is still the model of round "
+                f"{earlier}, and the later weights are in {aside.name}"
             )
             record_failure(folder, PeerflError(message))
         else:
@@ -139,6 +140,15 @@ class NodeStore:
             file.truncate(sum(earlier) + (len(line) if intact else 0))
         self._append("" if intact else line)
         return done, state
+
+    def rewind(self, done: int) -> None:
+        """Drops all that came after `done` rounds, for a script that has its own checkpoint."""
+        if done < self.config.total_rounds:
+            self.folder.reopen()
+        for later, path in self.folder.checkpoints().items():
+            if later > done:
+                path.unlink()
+        os.truncate(self.folder.rounds, sum(map(len, islice(self.folder.lines(), done))))
 
 
 def _read(path: Path) -> tuple[State, str] | None:

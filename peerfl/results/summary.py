@@ -49,7 +49,7 @@ def summarise(out: Path) -> Summary:
         if folder.rank not in finished | left | stopped and (not running or folder.error.exists())
     ]
     endings = {folder.rank: Ending(config) for folder in folders}
-    finals: list[Record] = []
+    last_figures: dict[int, Record] = {}
     traffic: Counter[str] = Counter()
     met: Counter[bool] = Counter()  # by whether the neighbour was an attacker
     mixed: Counter[bool] = Counter()
@@ -69,11 +69,14 @@ def summarise(out: Path) -> Summary:
             last |= {int(j): entry for j, entry in record["neighbours"].items()}
             if record["diverged"]:
                 diverged.add(folder.rank)
-            if folder.rank in finished and record["round"] == config.total_rounds - 1:
-                finals.append(record)
+            # A script that measures before it mixes has no figures of the rounds that settle.
+            early = record.get("measured_before_mixing") and record["round"] == config.rounds - 1
+            if folder.rank in finished and (early or record["round"] == config.total_rounds - 1):
+                last_figures.setdefault(folder.rank, record)
         absent = {j: entry["reason"] for j, entry in last.items() if entry["verdict"] == "absent"}
         silent |= {j for j in absent if absent[j] not in ("left", "revoked")}
         departed |= {j for j in absent if absent[j] == "left"}
+    finals = list(last_figures.values())
 
     def final(key: str) -> list[float]:
         return [record[key] for record in finals if record[key] is not None]
@@ -109,6 +112,7 @@ def summarise(out: Path) -> Summary:
         "honest_loss": None if overflowed else mean(final("loss")),
         "attack_success_rate": mean(final("attack_success_rate")),
         "metrics": mean_metrics(finals),
+        "measured_before_mixing": any(each.get("measured_before_mixing") for each in finals),
         "bytes_sent": traffic.get("bytes_sent"),
         "bytes_received": traffic.get("bytes_received"),
         "bytes_full": traffic.get("bytes_full"),

@@ -11,7 +11,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from peerfl.config import Config, settings
+from peerfl.config import Config, script, settings
 from peerfl.config.hub import pinned
 from peerfl.config.inputs import Inputs
 from peerfl.config.jobs import SCHEMA_FILE
@@ -35,6 +35,7 @@ def export(
     """Returns the rank that it took. The folder appears whole, or not at all."""
     # The run's own copy of the schema, wherever the original is by now.
     config = settings.load(run).model_copy(update={"out": run, "schema": None})
+    script.check_exportable(config, run)
     if merge and not config.lora:
         raise InputError(f"--merge folds in LoRA adapters, and the run in {run} has none")
     if to.exists() and (not to.is_dir() or any(to.iterdir())):

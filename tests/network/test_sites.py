@@ -113,7 +113,7 @@ def _script(options, rank, environment):
     torch.manual_seed(0)
     model, (train, _) = torch.nn.Linear(8, 2), scripted.data(rank, 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with peerfl.Peer(model, **options) as peer:
+    with peerfl.Peer(model, rule="sketchguard", **options) as peer:
         for round in peer.rounds():
             if rank == 0 and round in (4, 9):
                 scripted.act(f"go-{round}")

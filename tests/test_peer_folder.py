@@ -36,6 +36,13 @@ def train(model, **options):
     return options["out"]
 
 
+def test_ctrl_c_leaves_the_status_stopped(alone):
+    with pytest.raises(KeyboardInterrupt), peerfl.Peer(Net(2, 2), rounds=2, **alone) as peer:
+        peer.mix()
+        raise KeyboardInterrupt
+    assert summary(alone["out"])["status"] == "stopped"
+
+
 def cli(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)))
 

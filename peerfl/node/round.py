@@ -9,6 +9,7 @@ from torch import Tensor
 
 from peerfl.defense.base import Work
 from peerfl.defense.vectors import distance, norm
+from peerfl.errors import InputError
 from peerfl.node.member import Member
 from peerfl.protocol.entries import finite_or_none
 from peerfl.protocol.exchange import Exchange
@@ -17,6 +18,7 @@ from peerfl.support.stopwatch import Stopwatch
 
 log = logging.getLogger("peerfl")
 COLUMNS = ("accuracy", "loss", "attack_success_rate")  # other numbers go under "metrics"
+EXPLOSION = 10.0  # a round that multiplies both the weights and the loss by more has diverged
 FLOAT16_ERROR = 2e-4  # the typical relative error of rounding to float16
 
 
@@ -36,7 +38,7 @@ class Round:
         with self.watch("train"):
             self.flat.read()
             # Undone, because NaNs would never leave the model again.
-            self.diverged = not snapshot.is_finite()
+            self.diverged = not snapshot.is_finite() or self._has_exploded()
             if self.diverged:
                 snapshot.restore()
                 self._warn(
@@ -53,6 +55,17 @@ class Round:
             self._check_resolution()
         self._exchange = member.exchange(self.number, self.watch, work)
         return self._exchange
+
+    def _has_exploded(self) -> bool:
+        """Weights can blow up and stay finite. The loss tells that from a start near zero."""
+        w, start, judge = self.flat.parameters, self.member.start, self.member.judge
+        if distance(w, start) <= EXPLOSION * norm(start):
+            return False
+        try:
+            before, after = judge.batch_loss(start), judge.batch_loss(w)
+        except InputError:  # a Peer without a score
+            return False
+        return not after <= before + EXPLOSION * abs(before)
 
     def _check_resolution(self) -> None:
         if self.member.config.wire_dtype == "float16" and self.number == 0:

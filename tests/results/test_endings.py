@@ -59,7 +59,7 @@ def test_a_site_that_joins_in_the_last_round_and_meets_nobody_has_not_finished(b
     until(lambda: not bench.nodes[2].is_alive())
     (bench.folder / "go").touch()
     assert bench.finish() == {0: 0, 1: 0, 2: 1} and summary(late)["status"] == "failed"
-    assert "gamma (node 2): isolated" in command("status", late)
+    assert "gamma (node 2) · isolated" in command("status", late)
     assert_export_needs_force(late, bench.folder / "model", "met none of its neighbours")
 
 

@@ -37,7 +37,6 @@ grid:
       - {attack: adaptive-backdoor, attack_scale: 1}
       - {byzantine: 0.5}
       - {byzantine: 0.5, rule: oracle, anti_backdoor: false}
-      - {compress: true}
       - {optimizer: adam, lr: 0.001, attack_scale: 0.1}
       - {optimizer: adam, lr: 0.001, rule: oracle, anti_backdoor: false}
   - rule: peerguard

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from peerfl.attacks.base import Attack, View
+from peerfl.defense.base import MAX_RATIO, Work
 from peerfl.defense.rules.peerguard import is_early
-from peerfl.defense.trial import Trial, without_rescaling
+from peerfl.defense.travel import MULTIPLE
+from peerfl.defense.trial import REACH, Trial, without_rescaling
 from peerfl.defense.vectors import distance, norm, with_length
 
 MOST_HARM = 4.0  # in the victim's steps; beyond this, clipping leaves little of the lure
 BISECTIONS = 5
+OVERSTATED = 1e9
 
 
 def _start_of(view: View, victim: int) -> Tensor:
@@ -99,13 +102,45 @@ class Search(Attack):
 
     def aim(self, view: View, victim: int) -> Tensor:
         trial = Trial(view.model_of(victim), _start_of(view, victim), view.own.judge)
-        lure, harm = view.honest.mean, with_length(-view.honest.step, trial.step_length)
-        bar = trial.strict_bar if is_early(view.own) else trial.bar()
-        passes, fails = 0.0, MOST_HARM
-        for _ in range(BISECTIONS):
-            middle = (passes + fails) / 2
-            if trial.probe(trial.offset(lure.add(harm, alpha=middle)), bar) > 0:
-                passes = middle
-            else:
-                fails = middle
-        return lure.add(harm, alpha=self.scale * passes)
+        harm = with_length(-view.honest.step, trial.step_length)
+        passes = _most_that_passes(view, trial, harm, MOST_HARM, BISECTIONS)
+        return view.honest.mean.add(harm, alpha=self.scale * passes)
+
+
+def _most_that_passes(
+    view: View, trial: Trial, harm: Tensor, fails: float, bisections: int, pace: float = 1.0
+) -> float:
+    """The greatest multiple of `harm` with which the lure still gains on our data."""
+    bar, passes = trial.strict_bar if is_early(view.own) else trial.bar(), 0.0
+    for _ in range(bisections):
+        middle = (passes + fails) / 2
+        if trial.probe(trial.offset(view.honest.mean.add(harm, alpha=middle), pace), bar) > 0:
+            passes = middle
+        else:
+            fails = middle
+    return passes
+
+
+class Overstate(Attack):
+    """States a huge effort and size of data, and fills the room that this wins with harm.
+
+    The harm is `sidestep`'s. It is `scale` times the most that passes peerguard's test of gain
+    within its widened clip, or under another rule `scale` times the widened radius.
+    """
+
+    default_scale = 0.5
+
+    def boast(self, work: Work) -> Work:
+        return Work(effort=OVERSTATED, samples=OVERSTATED)
+
+    def aim(self, view: View, victim: int) -> Tensor:
+        model, start = view.model_of(victim), _start_of(view, victim)
+        step = distance(model, start)
+        harm = _orthogonal_harm(model, _directions(view, victim))
+        if self.config.rule == "peerguard":
+            trial, harm = Trial(model, start, view.own.judge), with_length(harm, step)
+            most = REACH * MAX_RATIO  # 15 times `search`'s range, hence four more bisections
+            harm *= _most_that_passes(view, trial, harm, most, BISECTIONS + 4, MAX_RATIO)
+        else:
+            harm = with_length(harm, min(MULTIPLE * MAX_RATIO * step, view.radius_of(victim)))
+        return view.honest.mean.add(harm, alpha=self.scale)

@@ -1,10 +1,11 @@
 """One validated, frozen object for all settings."""
 
 import math
+import secrets
 from collections.abc import Collection
 from typing import Any, Self
 
-from pydantic import ConfigDict, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from peerfl.config.datasets import DATASETS
 from peerfl.config.jobs import (
@@ -43,6 +44,7 @@ def share_of(share: float, count: int) -> int:
 # pydantic orders fields from the last base to the first.
 class Config(Output, Network, Attacks, Traffic, Defence, Training, Data, Run):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    _secret: int | None = PrivateAttr(None)  # no field, so that it is never stored or shown
 
     @field_validator(
         *("init", "schedule", "radius", "weigh", "verify", "fallback", "wire_dtype"),
@@ -112,7 +114,7 @@ class Config(Output, Network, Attacks, Traffic, Defence, Training, Data, Run):
     @model_validator(mode="after")
     def _defaults_of_the_job(self) -> Self:
         # They stay unset, so that a Config made from this one's options gets its own.
-        defaults = job_defaults(self)
+        defaults = job_defaults(self) | ({"rule": "peerguard"} if self.members else {})
         self.__dict__.update(
             {key: defaults[key] for key in defaults.keys() - self.model_fields_set}
         )
@@ -180,6 +182,31 @@ class Config(Output, Network, Attacks, Traffic, Defence, Training, Data, Run):
     @property
     def assumed_share(self) -> float:
         return self.byzantine if self.assumed_byzantine is None else self.assumed_byzantine
+
+    @property
+    def is_deployed(self) -> bool:
+        """Whether this is one site's node, and no part of a simulation or of `peerfl run`."""
+        return self._secret is not None
+
+    @property
+    def private_seed(self) -> int:
+        """The seed of the draws that a neighbour must not foresee. All sites know `seed`."""
+        return self.seed if self._secret is None else self._secret
+
+    @property
+    def expects_real_attackers(self) -> bool:
+        """Whether a site has given a share of attackers, which must then hold in every round."""
+        return self.is_deployed and bool(self.assumed_byzantine)
+
+    def attackers_among(self, degree: int) -> int:
+        """f, the number of attackers that a rule assumes among so many neighbours."""
+        return max(share_of(self.assumed_share, degree), int(self.expects_real_attackers))
+
+    @property
+    def rule_option(self) -> str:
+        """The rule, as a message names it."""
+        given = "rule" in self.model_fields_set
+        return f"--rule {self.rule}" if given else f"the default --rule, {self.rule},"
 
     @property
     def model_name(self) -> str:
@@ -261,4 +288,12 @@ class Config(Output, Network, Attacks, Traffic, Defence, Training, Data, Run):
     def replace(self, **changes: Any) -> Self:
         """A copy with these changes, validated like a new one."""
         given = {key: getattr(self, key) for key in self.model_fields_set}
-        return self.model_validate(given | changes)
+        copy = self.model_validate(given | changes)
+        copy._secret = self._secret
+        return copy
+
+    def deployed(self) -> Self:
+        """A copy for one site's node, with a `private_seed` from the system's entropy."""
+        copy = self.model_copy()
+        copy._secret = secrets.randbits(128)
+        return copy

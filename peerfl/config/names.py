@@ -27,6 +27,11 @@ RULES = {
     "ios": "peerfl.defense.rules.outliers:Ios",
     "gts": "peerfl.defense.rules.outliers:Gts",
 }
+# Those with `assumes_attackers`, for refusing a node before it imports torch or makes a folder.
+ASSUMING = (
+    *("krum", "multi-krum", "sketch-krum", "ubar", "sketch-ubar"),
+    *("trimmed-mean", "clipped-gossip", "ios", "gts"),
+)
 
 ATTACKS = {
     "gaussian": "peerfl.attacks.noise:Gaussian",
@@ -57,6 +62,7 @@ ATTACKS = {
     "sidestep": "peerfl.attacks.adaptive:Sidestep",
     "splinter": "peerfl.attacks.adaptive:Splinter",
     "sleeper": "peerfl.attacks.adaptive:Sleeper",
+    "overstate": "peerfl.attacks.adaptive:Overstate",
 }
 
 

@@ -23,7 +23,7 @@ class Run(BaseModel):
     rounds: int = option(10, "Rounds of training and exchange.", ge=1, le=10**9)
     settle: int = option(0, "Further rounds that only mix, to end near one model.", ge=0, le=10**6)
     horizon: int | None = option(None, "Rounds over which radius and schedule decay.", ge=1)
-    seed: int = option(0, "Source of all randomness.", ge=0)
+    seed: int = option(0, "Source of all shared randomness.", ge=0)
     topology: str = option("full", "full, ring, er:P, regular:K, or a graph file.")
 
 
@@ -68,7 +68,7 @@ class Training(BaseModel):
 
 
 class Defence(BaseModel):
-    rule: str = option("sketchguard", "The defence.")
+    rule: str = option("sketchguard", "The defence; peerguard with --members.")
     radius: Literal["auto", "norm", "travel"] = option(
         "auto", "norm is the paper's; travel caps it, as auto does for all but the built-in models."
     )
@@ -82,7 +82,7 @@ class Defence(BaseModel):
     fallback: Literal["keep", "nearest"] = option("keep", "What to do when nobody passes.")
     anti_backdoor: bool = option(False, "Search the neighbours' models for backdoor triggers.")
     assumed_byzantine: float | None = option(
-        None, "Share of attackers that krum and the like expect; --byzantine if unset.", ge=0, lt=1
+        None, "Share of attackers that krum and the like expect; a node needs it.", ge=0, lt=1
     )
     nnm: bool = option(False, "First replace each model by the mean of its n − f nearest.")
 

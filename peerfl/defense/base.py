@@ -14,12 +14,15 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from peerfl.config import Config, share_of
+from peerfl.config import Config
+from peerfl.defense import safety
 from peerfl.defense.nearest import mix_nearest
 from peerfl.defense.sketch import CountSketch
 from peerfl.defense.vectors import blend, norm
+from peerfl.support.randomness import derive
 
 NEAREST = "nearest, as nobody passed"  # why a model was mixed in although it failed
+TOO_FEW = "too few models to withstand the assumed attackers"
 MAX_RATIO = 20.0  # the most that a neighbour's stated work counts, in multiples of our own
 
 
@@ -61,6 +64,8 @@ class Context:
     origin: Tensor | None = None  # the sketch of the shared initial weights, under --radius travel
     work: Work = field(default_factory=Work)
     stated: dict[int, Work] = field(default_factory=dict)  # the neighbours', if the rule hears it
+    degree: int = 0  # the neighbours in this round's graph, whether or not they answer
+    incomplete: set[int] = field(default_factory=set)  # those whose model arrived in part as noise
 
     @property
     def settling(self) -> bool:
@@ -81,8 +86,22 @@ class Context:
     def sketch_radius(self) -> float:
         return self.config.radius_factor(self.round) * norm(self.s)
 
-    def assumed_attackers(self, degree: int) -> int:
-        return share_of(self.config.assumed_share, degree)
+    def assumed_attackers(self, degree: int = 0) -> int:
+        """f, among our neighbours or among `degree` models if those are more.
+
+        It never falls with the number of models that arrive, since the absent may be the honest.
+        """
+        safety.require_share(self.config, self.config.rule_option)
+        return self.config.attackers_among(max(degree, self.degree))
+
+    def private_seed(self, purpose: str) -> int:
+        """A seed for this round, which between sites no neighbour can work out."""
+        return derive(self.config.private_seed, purpose, self.rank, self.round)
+
+    def phase(self, purpose: str, *keys: int) -> int:
+        """A shift that hides a fixed schedule from the other sites. It is 0 in an experiment."""
+        config = self.config
+        return derive(config.private_seed, purpose, *keys) if config.is_deployed else 0
 
     def weight(self, rank: int) -> float:
         """How much a neighbour counts in a mean, where we count 1."""
@@ -107,6 +126,7 @@ class Rule:
     needs_judge = False
     holds_all_models = False
     assumes_attackers = False  # whether it reads --assumed-byzantine
+    chooses_on_sketches = False  # whether `fewest_models` counts sketches, not pulled models
     hears_work = False  # whether it reads `context.stated` under any settings
     honours: tuple[str, ...] = ()  # of `needs.OPTIONAL`
     context: Context
@@ -178,6 +198,15 @@ class Rule:
         """A warning if the rule's own condition fails with this many neighbours."""
         return None
 
+    def fewest_models(self, degree: int) -> int:
+        """How many neighbours' models it needs, if all the assumed attackers are among them."""
+        return 0
+
+    def is_enough(self, count: int, degree: int) -> bool:
+        """Whether so many models may be mixed. An experiment may try a rule beyond its bounds."""
+        fewest = self.fewest_models(degree)
+        return count >= fewest or (count == degree and not self.config.expects_real_attackers)
+
 
 class HoldingRule(Rule):
     """A rule that needs all the pulled models at once."""
@@ -191,6 +220,11 @@ class HoldingRule(Rule):
 
     def add(self, rank: int, model: Tensor) -> None:
         self._held[rank] = model.clone()
+
+    def fewest_models(self, degree: int) -> int:
+        """With ours, an honest majority."""
+        assumes = self.assumes_attackers or self.config.nnm
+        return 2 * self.config.attackers_among(degree) if assumes else 0
 
     def combine(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
         """The new parameters, and the ranks that went into them. `models` is never empty."""
@@ -206,7 +240,7 @@ class HoldingRule(Rule):
         return ranks
 
     def _combine_after_nnm(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
-        own, f = self.context.rank, self.context.assumed_attackers(len(models))
+        own, f = self.context.rank, self.context.assumed_attackers()
         models, groups = mix_nearest({own: w} | models, f)
         result, ranks = self.combine(models.pop(own), models)
         used = ranks if ranks and not self.own_weight() else [own, *ranks]

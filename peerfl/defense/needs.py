@@ -2,6 +2,7 @@
 
 from peerfl.config import Config
 from peerfl.config.settings import flag
+from peerfl.defense import safety
 from peerfl.defense.base import Rule
 from peerfl.defense.rules.krum import Krum, SketchKrum
 from peerfl.defense.rules.peerguard import PeerGuard
@@ -23,11 +24,12 @@ MIXERS = {Rule: Mean, Balance: WithinRadius, SketchGuard: WithinRadius, PeerGuar
 
 def check(rule: Rule, config: Config, has_judge: bool = True) -> None:
     if rule.needs_judge and not has_judge:
-        raise InputError(f"the rule {config.rule} needs score=, a model's loss on local data")
+        raise InputError(f"{config.rule_option} needs score=, a model's loss on local data")
     for key, harmless in OPTIONAL.items():
         if (value := getattr(config, key)) not in harmless and key not in rule.honours:
             option = flag(key) if value is True else f"{flag(key)} {value}"
-            raise InputError(f"--rule {config.rule} cannot honour {option}")
+            raise InputError(f"{config.rule_option} cannot honour {option}; choose one that can")
+    safety.check(config, rule.assumes_attackers)
     if config.reciprocal and isinstance(rule, SketchKrum):
         raise InputError(
             f"--rule {config.rule} cannot honour --reciprocal: it passes one neighbour only, "
@@ -37,11 +39,27 @@ def check(rule: Rule, config: Config, has_judge: bool = True) -> None:
         raise InputError(
             f"--rule {config.rule} cannot honour --max-pulls 1: of two models it always keeps ours"
         )
+    if config.max_pulls or config.expects_real_attackers:
+        _require_enough_models(rule, config)
     if config.budget:
         mixer_for(rule, config)
     if config.bits and not rule.uses_sketches:
         option = "--wire-bits" if config.wire_bits else "the --wire-bits of --compress"
         raise InputError(f"--rule {config.rule} swaps no sketches, which {option} needs")
+
+
+def _require_enough_models(rule: Rule, config: Config) -> None:
+    """Otherwise the node would never mix."""
+    for degree in safety.degrees(config):
+        pulls = degree if rule.chooses_on_sketches else min(degree, config.max_pulls or degree)
+        fewest = rule.fewest_models(degree)
+        if not rule.is_enough(pulls, degree):
+            limit = f"--max-pulls {pulls}" if pulls < degree else f"a degree of {degree}"
+            raise InputError(
+                f"{config.rule_option} needs {fewest} models a round to withstand "
+                f"{config.attackers_among(degree)} attacker(s), which {limit} does not give; "
+                "raise that, or use a rule that judges each model by itself, such as peerguard"
+            )
 
 
 def mixer_for(rule: Rule, config: Config) -> type[Mean]:

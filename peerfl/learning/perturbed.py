@@ -65,7 +65,7 @@ class PerturbedModel:
         config, data, task = learner.config, learner.train_data, learner.task
         if not classifies(task.answers):
             raise InputError(NOT_A_CLASSIFIER)
-        order = generator(config.seed, "patterns", learner.rank).permutation(len(data))
+        order = generator(config.private_seed, "patterns", learner.rank).permutation(len(data))
         with seeded(config, "patterns", learner.rank):
             numbers = sum(map(Tensor.numel, _tensors(learner.batch(data, order[:1])[0])))
             size = min(SAMPLE, max(SMALLEST_SAMPLE, SAMPLE_NUMBERS // max(numbers, 1)))

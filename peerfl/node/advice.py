@@ -6,12 +6,13 @@ from itertools import islice
 
 import numpy as np
 
-from peerfl.config import Config, share_of
+from peerfl.config import Config
 from peerfl.config.names import RULES
 from peerfl.config.settings import flag
 from peerfl.defense.backdoor.guard import gaps
 from peerfl.defense.base import Rule
 from peerfl.defense.rules.radius import Balance, SketchGuard
+from peerfl.defense.safety import ROUNDS_SAMPLED
 from peerfl.defense.sketch import CountSketch
 from peerfl.defense.sliced.columns import Columns
 from peerfl.learning.perturbed import PerturbedModel
@@ -22,7 +23,6 @@ from peerfl.topology import Topology
 from peerfl.topology.connectivity import count_parts
 
 log = logging.getLogger("peerfl")
-ROUNDS_SAMPLED = 50
 WIDEST_STRETCH = 3.0
 OF_TRIGGERS = ("trigger", "trigger_place", "backdoor_target")
 READ_BY = {"verify": (SketchGuard,), "fallback": (SketchGuard, Balance)}
@@ -68,8 +68,8 @@ def concerns(config: Config, parameters: int | None = None) -> Iterator[str]:
     yield from islice(_about_the_assumption(config, rule, attackers), 1)
     if rule.uses_sketches and parameters:
         yield from _about_the_sketch(config.sketch_size, parameters)
-    if config.anti_backdoor:
-        yield from _about_backdoors(config, max(attackers, default=0))
+    if config.anti_backdoor and max(attackers, default=0) == 1:
+        yield "--anti-backdoor is weaker with one model a round, having no other to compare with"
     if config.budget and parameters and config.budget * Columns(parameters).strips < 1:
         yield (
             f"--pull-budget {config.budget:g} is less than the smallest share of this model, "
@@ -101,22 +101,13 @@ def _about_the_assumption(config: Config, rule: Rule, attackers: dict[int, int])
     share, name = config.assumed_share, "--nnm"
     if rule.assumes_attackers or not config.nnm:
         name = f"--rule {config.rule}"
-    assumed = {degree: share_of(share, degree) for degree in attackers}
+    assumed = {degree: config.attackers_among(degree) for degree in attackers}
     assumes = rule.assumes_attackers or config.nnm
     if assumes and not share and config.assumed_byzantine is None:
         yield (
             f"{name} assumes that no neighbour is an attacker, and so is no defence; give the "
             "share that it should withstand, as in --assumed-byzantine 0.3"
         )
-    for degree, f in assumed.items() if rule.holds_all_models and config.max_pulls else ():
-        pulls = min(degree, config.max_pulls or degree)
-        worst = min(f, pulls)
-        if pulls < degree and worst and (pulls < 2 * worst + 2 or worst > share_of(share, pulls)):
-            yield (
-                f"--max-pulls {pulls} draws from {degree} neighbours, so {worst} of the {pulls} "
-                f"may be attackers: more than {name} allows for. Pull all, or use a rule that "
-                "judges each model by itself, such as sketchguard"
-            )
     for degree, f in assumed.items() if assumes else ():
         if attackers[degree] > f or (share and not f):
             met = f", but an honest node meets {attackers[degree]}" if attackers[degree] else ""
@@ -124,20 +115,6 @@ def _about_the_assumption(config: Config, rule: Rule, attackers: dict[int, int])
                 f"{name} assumes {f} attackers among {degree} neighbours ({share:g} of them, "
                 f"rounded down){met}; raise --assumed-byzantine"
             )
-
-
-def _about_backdoors(config: Config, degree: int) -> Iterator[str]:
-    if config.budget:
-        option = "--pull-budget" if config.pull_budget else "--compress"
-        yield (
-            f"--anti-backdoor gives no reliable protection with {option}: a share shows only part "
-            "of a backdoor. --wire-bits alone keeps models whole"
-        )
-    if min(degree, config.max_pulls or degree) == 1:
-        yield (
-            "--anti-backdoor gives no reliable protection with one model a round, since it has "
-            "no other neighbour to compare with"
-        )
 
 
 def _about_the_sketch(size: int, parameters: int) -> Iterator[str]:

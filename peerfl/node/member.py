@@ -79,8 +79,8 @@ class Member:
     def exchange(self, round: int, watch: Stopwatch, work: Work | None = None) -> Exchange:
         config, w = self.config, self.flat.parameters
         known = (w, self.start, self.sketch, self.judge, self.origin, work or Work())
-        context = Context(config, self.rank, round, *known)
         neighbours = self.topology.neighbours(self.rank, round)
+        context = Context(config, self.rank, round, *known, degree=len(neighbours))
         # A built-in rule's state for a round lives in a copy, which shares only `memory`. Users'
         # rules may keep attributes from round to round.
         rule = copy(self.rule) if config.rule in RULES else self.rule

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ from peerfl.attacks.base import Shown
 from peerfl.config.names import RULES
 from peerfl.defense import needs
 from peerfl.defense.backdoor.guard import AntiBackdoor, Finding
-from peerfl.defense.base import Context, Rule, Verdict, Work
+from peerfl.defense.base import TOO_FEW, Context, Rule, Verdict, Work
 from peerfl.defense.buffers import BufferMixer
 from peerfl.defense.vectors import distance
 from peerfl.errors import InputError
@@ -30,7 +31,6 @@ from peerfl.learning.flat import FlatModel
 from peerfl.protocol.codec import CODECS
 from peerfl.protocol.entries import ABSENT, entry_for, finite_or_none
 from peerfl.protocol.step import Step
-from peerfl.support.randomness import generator
 from peerfl.support.stopwatch import Stopwatch
 
 
@@ -54,8 +54,7 @@ class Exchange:
         self.verdicts = dict.fromkeys(neighbours, ABSENT)
         self.guard = guard
         self.findings: dict[int, Finding] = {}
-        # What passed the rule waits until the guard has seen it all: a model, and how to add it.
-        self._held: dict[int, tuple[Tensor, Callable[[], None]]] = {}
+        self._held: dict[int, tuple[Tensor, Tensor]] = {}  # models and buffers, for the guard
         self.mixed: list[int] = []
         self.absences: dict[int, str] = {}  # why a neighbour gave no answer, if the driver knows
         self.caught_up_from: list[int] = []  # whose models took the place of ours
@@ -172,18 +171,25 @@ class Exchange:
             sketches = {j: sketches[j] for j, ok in zip(present, finite, strict=True) if ok}
             self.verdicts |= dict.fromkeys(present, Verdict(False, "non-finite sketch"))
             present = list(sketches)
+        if self.rule.chooses_on_sketches and self._refuses_as_too_few(present):
+            return set()
         verdicts = self._returned("screen", self.rule.screen(present, sketches), Mapping)
         for verdict in verdicts.values():
             self._returned("screen", verdict, Verdict)
         self.verdicts |= {j: verdicts.get(j, Verdict(False, "not chosen")) for j in present}
         return {j for j in present if self.verdicts[j].passed}
 
+    def _refuses_as_too_few(self, ranks: list[int]) -> bool:
+        too_few = not self.rule.is_enough(len(ranks), self.context.degree)
+        self._set_aside(ranks if too_few else (), TOO_FEW)
+        return too_few
+
     def _draw(self, passed: set[int]) -> set[int]:
         """At most `max_pulls`, by lot, so that looking close wins no place."""
-        context, limit = self.context, self.config.max_pulls
+        limit = self.config.max_pulls
         if limit is None or len(passed) <= limit:
             return passed
-        lots = generator(self.config.seed, "pulls", context.rank, context.round)
+        lots = np.random.default_rng(self.context.private_seed("pulls"))
         return set(lots.permutation(sorted(passed))[:limit].tolist())
 
     def _ask(self, drawn: set[int], sketches: dict[int, Tensor]) -> dict[int, tuple[float, ...]]:
@@ -231,8 +237,7 @@ class Exchange:
         verdict = self.rule.verify(rank, model, gap)
         self.verdicts[rank] = self._returned("verify", verdict, Verdict)
         if verdict.passed and self.guard:
-            model = model.clone()
-            self._held[rank] = model, partial(self._add, rank, model, buffers.clone())
+            self._held[rank] = model.clone(), buffers.clone()
         elif verdict.passed:
             self._add(rank, model, buffers)
 
@@ -243,12 +248,12 @@ class Exchange:
     def _examine(self, guard: AntiBackdoor) -> None:
         held, self._held = self._held, {}
         self.findings = guard.examine(self.context, {j: model for j, (model, _) in held.items()})
-        for j, (_, add) in held.items():
+        for j, (model, buffers) in held.items():
             self.rule.examined(j, self.findings[j].suspicion)
             if self.findings[j].refuses:
                 self._set_aside([j], self.findings[j].reason)
             else:
-                add()
+                self._add(j, model, buffers)
 
     def _is_malformed(self, rank: int, gap: float, buffers: Tensor) -> bool:
         """If so, the rule is told, and the verdict is settled."""
@@ -259,6 +264,9 @@ class Exchange:
         return flaw is not None
 
     def _mix(self) -> Iterable[int]:
+        passed = [j for j, verdict in self.verdicts.items() if verdict.passed]
+        if not self.rule.chooses_on_sketches and self._refuses_as_too_few(passed):
+            return []
         return self._returned("mix", self.rule.mix(), Iterable)
 
     def _returned(self, method: str, value: Any, kind: type) -> Any:

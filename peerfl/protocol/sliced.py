@@ -6,9 +6,9 @@ most a whole model, and the receiver expects only what it asked for.
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +23,6 @@ from peerfl.protocol.exchange import Exchange
 from peerfl.protocol.modulo import step_for
 from peerfl.protocol.shares import Request, ShareCodec
 from peerfl.protocol.step import Step
-from peerfl.support.randomness import generator
 
 WRAPPED = Verdict(False, "values wrapped")
 
@@ -54,7 +53,7 @@ class SlicedExchange(Exchange):
         sizes = self._mixer.sizes(wanted)
         if self.adversary and self.adversary.studies_models:
             return whole  # nothing holds an attacker to the budget
-        lots = generator(self.config.seed, "shares", context.rank, context.round)
+        lots = np.random.default_rng(context.private_seed("shares"))
         return deal(sizes, self.config.budget, strips, lots)
 
     def _step_sizes(self, gaps: dict[int, float]) -> dict[int, float]:
@@ -109,7 +108,9 @@ class SlicedExchange(Exchange):
         self._wrapped[rank] = 0
         for strips, (offset, wrapped) in self._shares.decode(self._requests[rank], message):
             self._wrapped[rank] += wrapped
-            if offset is not None:
+            if offset is None:
+                self.context.incomplete.add(rank)
+            else:
                 yield strips, offset
 
     def _take_share(self, mixer: Mean, rank: int, share: Share, buffers: Tensor) -> None:
@@ -122,16 +123,9 @@ class SlicedExchange(Exchange):
         if self.adversary and self.adversary.studies_models:
             self.adversary.observe(rank, share.add_to(self.context.w.clone()))
         self.verdicts[rank] = verdict = mixer.verify(rank, share, gap)
-        if verdict.passed and self.guard:
-            # In expectation over the dealing, this is the neighbour's whole model.
-            model = share.add_to(self.context.w.clone(), 1 / share.fraction)
-            self._held[rank] = model, partial(self._add_share, mixer, rank, share, buffers.clone())
-        elif verdict.passed:
-            self._add_share(mixer, rank, share, buffers)
-
-    def _add_share(self, mixer: Mean, rank: int, share: Share, buffers: Tensor) -> None:
-        mixer.add(rank, share)
-        self._buffers.add(rank, buffers, self._shares.buffer_places(self._requests[rank].arc))
+        if verdict.passed:
+            mixer.add(rank, share)
+            self._buffers.add(rank, buffers, self._shares.buffer_places(self._requests[rank].arc))
 
     def _mix(self) -> Iterable[int]:
         return self._mixer.mix() if self._mixer else super()._mix()

@@ -1,6 +1,7 @@
 """Every random draw derives from (seed, purpose, ...), never from shared state.
 
-That is why a simulated, a real and a resumed run agree.
+That is why a simulated, a real and a resumed run agree. Draws that a neighbour must not foresee
+take `Config.private_seed`, which between sites is a secret.
 """
 
 import hashlib

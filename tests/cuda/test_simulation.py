@@ -58,7 +58,7 @@ def test_an_attack(tmp_path, attack, omniscient):
         {"anti_backdoor": True, "attack": "backdoor", "trigger": "blend", "attack_scale": 1},
         {"anti_backdoor": True, "attack": "backdoor", "trigger": "split", "attack_scale": 1},
         {"anti_backdoor": True, "attack": "adaptive-backdoor", "rule": "peerguard"},
-        {"anti_backdoor": True, "attack": "backdoor", "model": "tiny", "pull_budget": 1},
+        {"anti_backdoor": True, "attack": "backdoor", "model": "tiny", "wire_bits": 4},
     ],
     ids=describe,
 )

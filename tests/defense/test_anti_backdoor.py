@@ -21,6 +21,7 @@ from peerfl.report import write_report
 from peerfl.report.backdoors import Suspicions
 from peerfl.results.warnings import warnings_in
 from tests.support import trigger_code
+from tests.support.entropy import draw_as_a_simulation
 from tests.support.harness import outcome
 from tests.support.trigger_code import QUIET, Bag
 from tests.test_peer import together
@@ -170,6 +171,26 @@ class Meeting:
         return {rank: each.target for rank, each in findings.items() if each.refuses}
 
 
+def test_a_sites_search_follows_from_its_secret(monkeypatch):
+    def rows(secret):
+        monkeypatch.setattr("secrets.randbits", lambda bits: secret)
+        meeting, config = Meeting(), peerfl.Config().deployed()
+        context = Context(config, 0, 0, meeting.flat.parameters, meeting.start, None, None)
+        return meeting.guard.seek(context, meeting.neighbour(), meeting.start).tolist()
+
+    assert rows(1) == rows(1) != rows(2)
+
+
+def test_a_model_that_came_in_part_lifts_no_suspicion():
+    meeting = Meeting()
+    for _ in range(3):
+        meeting.hold(meeting.neighbour(2), meeting.neighbour(), meeting.neighbour())
+    meeting.context.incomplete.add(0)
+    for _ in range(4):
+        findings = meeting.guard.examine(meeting.context, {0: meeting.neighbour()})
+        assert findings[0].refuses
+
+
 @pytest.mark.parametrize(("classes", "target"), [(4, 2), (200, 150)])
 def test_a_planted_trigger_is_found_without_an_honest_majority(classes, target):
     meeting = Meeting(classes)
@@ -277,11 +298,11 @@ def test_a_damaged_file_of_patterns_is_named_and_left_out(tmp_path, caplog, cont
 
 @pytest.mark.parametrize(
     ("options", "count"),
-    [({}, 0), ({"compress": True}, 1), ({"nodes": 2}, 1), ({"wire_bits": 4}, 0)],
+    [({}, 0), ({"nodes": 2}, 1), ({"wire_bits": 4}, 0)],
 )
 def test_settings_that_weaken_it_are_named_at_the_start(options, count):
     warnings = concerns(peerfl.Config(anti_backdoor=True, **options))
-    assert sum("no reliable protection" in each for each in warnings) == count
+    assert sum("--anti-backdoor is weaker" in each for each in warnings) == count
 
 
 @pytest.mark.slow
@@ -337,12 +358,12 @@ def test_with_nobody_refused_only_peerguards_weights_change(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", ["sketchguard", "peerguard"])
-def test_shares_are_examined_too(tmp_path, rule):
+def test_models_in_few_bits_are_examined_too(tmp_path, rule):
     threat = {"attack": "backdoor", "byzantine": 0.25, "backdoor_target": 8, "rule": rule}
     threat |= {"attack_scale": 1} if rule == "peerguard" else {}  # or its own test refuses it first
     task = {"model": "mlp", "nodes": 4, "rounds": 3, "max_samples": 400, "eval_every": 3}
     result = peerfl.simulate(
-        out=tmp_path, anti_backdoor=True, compress=True, threads=1, **task | threat
+        out=tmp_path, anti_backdoor=True, wire_bits=2, threads=1, **task | threat
     )
     records = [record for rank in HONEST for record in result.records(rank)]
     refusals = [
@@ -370,7 +391,8 @@ def test_a_resumed_run_is_the_same(defended, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_real_nodes_do_as_the_simulation_does(defended, bench):
+def test_real_nodes_do_as_the_simulation_does(defended, bench, monkeypatch):
+    draw_as_a_simulation(monkeypatch)
     bench.plan(**DEFENDED | {"rule": "sketchguard"})
     bench.start()
     assert set(bench.finish().values()) == {0}
@@ -409,6 +431,9 @@ def test_a_peer_needs_inputs(bench):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"max_pulls": 1}, "no reliable protection with --max-pulls 1"),
+        ({"compress": True}, "no protection with --compress"),
+        ({"pull_budget": 2, "rule": "peerguard"}, "no protection with --pull-budget"),
         ({"rule": "krum"}, "--rule krum cannot honour --anti-backdoor"),
         ({"dataset": plug("numbers"), "model": plug("one_output")}, "no defence for regression"),
     ],

@@ -76,18 +76,18 @@ def test_a_pair_is_refused_by_name_or_mixes_and_keeps_poison_out(rule, option):
         assert rule in str(refusal) and any(settings.flag(key) in str(refusal) for key in option)
         return
     warned = [each for each in concerns(config) if "has no effect" not in each]
-    assert not warned or (option.get("max_pulls") and "--max-pulls" in " ".join(warned))
+    assert not warned
 
     network, mixed, error = play(options | {"attack": "nan"})
     assert error < 0.1 and not any(set(network.attackers) & each for each in mixed.values())
     mixing = [rank for rank in network.honest if mixed[rank]]
-    enough = 1 if warned else len(network.honest) // 2 + 1
+    enough = len(network.honest) // 2 + 1
     assert not mixing if rule == "local" else len(mixing) >= enough
 
     error = play(options | {"attack": "gaussian"})[2]
     if rule == "fedavg":
         assert error > 0.5  # so the attack is one that shows
-    elif not warned:
+    else:
         assert error < 0.1
 
 
@@ -102,12 +102,6 @@ def test_a_rule_that_assumes_no_attackers_says_so(rule):
     assert not warnings(rule=rule, assumed_byzantine=0.3) + warnings(rule=rule, assumed_byzantine=0)
     met = warnings(rule=rule, nodes=10, attack="gaussian", byzantine=0.2)
     assert "assumes 1 attackers among 9 neighbours" in met and "meets 2" in met
-
-
-@pytest.mark.parametrize("rule", ["krum", "trimmed-mean", "median", "ubar", "clipped-gossip"])
-def test_a_draw_that_attackers_may_fill_is_warned_of(rule):
-    options = {"rule": rule, "nodes": 20, "attack": "gaussian", "byzantine": 0.3}
-    assert "so 4 of the 4 may be attackers" in warnings(**options, max_pulls=4)
 
 
 def test_options_that_do_nothing_or_harm_are_warned_of():

@@ -318,8 +318,8 @@ def test_max_pulls_is_a_fair_lot_that_looking_close_cannot_steer():
 
 @pytest.mark.parametrize("rule", ["clipped-gossip", "trimmed-mean", "median", "fedavg"])
 def test_a_cap_on_pulls_does_not_stop_the_mixing(rule):
-    network = Network(cluster(12), rule=rule, max_pulls=4, assumed_byzantine=0.3).play()
-    assert len(network.mixed(0)) == 4
+    network = Network(cluster(12), rule=rule, max_pulls=7, assumed_byzantine=0.3).play()
+    assert len(network.mixed(0)) == 7
 
 
 def test_float16_rounds_only_what_travels():

@@ -121,8 +121,8 @@ def test_a_number_past_its_limit_is_one_message(arguments, named, monkeypatch):
 
 
 def test_a_real_node_warns_at_the_start_and_in_its_report(bench):
-    bench.plan(2, rounds=1, rule="trimmed-mean")
+    bench.plan(2, rounds=1, rule="balance", verify="sketch")
     bench.start()
     assert bench.finish() == {0: 0, 1: 0}
     for text in (bench.log(0), bench.log(1), (bench.out / "report.html").read_text()):
-        assert text.count("--assumed-byzantine 0.3") == 1
+        assert text.count("--verify sketch has no effect") == 1

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import peerfl
+from tests.support.entropy import draw_as_a_simulation
 from tests.support.harness import (
     PATIENCE,
     PEERFL,
@@ -26,7 +27,7 @@ QUICK = TASK | {"nodes": 3, "threads": 1}
 
 def test_real_and_simulated_runs_are_identical(bench):
     options = {"nodes": 4, "rounds": 3, "topology": "er:0.6", "threads": 1, "max_samples": 200}
-    options |= {"attack": "reverse", "byzantine": 0.25, "rule": "peerguard"}
+    options |= {"attack": "reverse", "byzantine": 0.25, "rule": "peerguard", "max_pulls": 1}
     output = bench.run([*PEERFL, "run", *flags(**options, out=bench.out)])
     simulated = peerfl.simulate(**options, out=bench.folder / "simulated")
     assert outcome(bench.out, 4) == outcome(simulated.out, 4)
@@ -44,7 +45,9 @@ def test_real_and_simulated_runs_are_identical(bench):
         {"attack": "krum", "rule": "krum", "init": "independent"},
     ],
 )
-def test_independent_nodes_match_the_simulation(bench, options):
+def test_independent_nodes_match_the_simulation(bench, options, monkeypatch):
+    if "max_pulls" in options:
+        draw_as_a_simulation(monkeypatch)
     shared = {"rounds": 4, "topology": "er:0.5", "byzantine": 0.34, "threads": 1}
     options = shared | {"dataset": "demo", "model": "mlp", "rule": "sketchguard"} | options
     bench.plan(6, **options, max_samples=100)

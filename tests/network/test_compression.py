@@ -10,6 +10,7 @@ import peerfl
 from peerfl.launch.control import Launch
 from peerfl.results.folder import prepare
 from tests.network.test_nccl import _node
+from tests.support.entropy import draw_as_a_simulation
 from tests.support.harness import FORKS, outcome, until
 from tests.support.rig import plug
 from tests.support.sites import Members
@@ -28,14 +29,16 @@ def assert_simulated(bench, options):
     assert simulated.summary["honest_accepted_rate"] > 0.3
 
 
-def test_gloo_with_buffers_and_personal_layers(bench):
+def test_gloo_with_buffers_and_personal_layers(bench, monkeypatch):
+    draw_as_a_simulation(monkeypatch)
     options = TRUST | {"model": plug("batch_norm"), "dataset": plug("blobs"), "personal": "3.*"}
     bench.plan(4, **options)
     bench.start()
     assert_simulated(bench, options)
 
 
-def test_grpc(bench):
+def test_grpc(bench, monkeypatch):
+    draw_as_a_simulation(monkeypatch)
     members = Members(bench)
     members.plan(4, hidden=[1], **TRUST)
     members.start()

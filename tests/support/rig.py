@@ -81,8 +81,10 @@ class Network:
             for rank, step in enumerate(steps):
                 for receiver, message in step.outgoing.items():
                     size = steps[receiver].size_from(rank)
-                    assert (message.shape, message.dtype) == ((size,), step.dtype)
-                    assert silent or rank in steps[receiver].incoming, "a send with no receive"
+                    if rank in steps[receiver].incoming:
+                        assert (message.shape, message.dtype) == ((size,), step.dtype)
+                    else:
+                        assert silent, "a send with no receive"
                     self.sent[step.name, rank, receiver] = message.numpy().copy()
                 for sender in step.incoming:
                     if (step.name, sender) not in silent and rank in steps[sender].outgoing:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from statistics import median_low
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,6 @@ from peerfl.defense.base import Context
 from peerfl.defense.vectors import distance, norm
 from peerfl.learning.judge import without_cudnn
 from peerfl.learning.perturbed import PerturbedModel
-from peerfl.support.randomness import derive, generator
 
 EXAGGERATION = 3.0  # of the neighbours' mean offset, in the probe
 LONGEST_OFFSET = 3.0  # in the probe, in units of the median, so that nobody drowns the others
@@ -70,7 +70,10 @@ class AntiBackdoor:
             evidence = self.evidence(context.start, context.w, offered, paces, rows)
         strengths, indices = evidence.max(dim=1)
         meetings = zip(models, strengths.tolist(), indices.tolist(), strict=True)
-        findings = {rank: self._judge(rank, strength, index) for rank, strength, index in meetings}
+        findings = {
+            rank: self._judge(rank, strength, index, whole=rank not in context.incomplete)
+            for rank, strength, index in meetings
+        }
         certain = [at for at, each in enumerate(findings.values()) if each.suspicion >= CERTAIN]
         self._caught = (evidence[certain] >= PLAIN).any(dim=0).nonzero().flatten().tolist()
         return findings
@@ -85,7 +88,7 @@ class AntiBackdoor:
             return
         patterns, classes = self.patterns()[self._caught], self.memory["classes"][self._caught]
         count = min(UNLEARNING_ROWS, max(1, self.model.batch_size // 2))
-        order = generator(context.config.seed, "unlearn", context.rank, context.round)
+        order = np.random.default_rng(context.private_seed("unlearn"))
         rows = torch.from_numpy(order.permutation(self.model.size)[:count])
         gradient, loss = torch.zeros_like(context.w), 0.0
         with self.model.flat.trying(context.w), torch.enable_grad(), without_cudnn():
@@ -100,9 +103,9 @@ class AntiBackdoor:
 
     def seek(self, context: Context, probe: Tensor, reference: Tensor) -> Tensor:
         """Improves the patterns, and returns fresh rows to test models on."""
-        seed = derive(context.config.seed, "patterns", context.rank, context.round)
-        seeker = Search(self.model, self.space, probe, reference, seed)
-        self.memory |= seeker.improve(self.candidates, context.round)._asdict()
+        seeker = Search(self.model, self.space, probe, reference, context.private_seed("patterns"))
+        turn = context.round + context.phase("classes")
+        self.memory |= seeker.improve(self.candidates, turn)._asdict()
         return seeker.rows(TEST_ROWS)
 
     @property
@@ -133,12 +136,14 @@ class AntiBackdoor:
         # A model whose scores overflow cannot be cleared.
         return (excess / allowed[:, None]).nan_to_num(STRONGEST, STRONGEST)
 
-    def _judge(self, rank: int, evidence: float, index: int) -> Finding:
+    def _judge(self, rank: int, evidence: float, index: int, whole: bool) -> Finding:
         key = f"suspicion/{rank}"
         earlier, target = self.memory[key].tolist() if key in self.memory else (0.0, 0)
         if evidence > 1 or earlier <= 1:
             target = int(self.memory["classes"][index])
         average = DECAY * earlier + (1 - DECAY) * min(max(evidence, 0), STRONGEST)
+        if not whole:  # the trigger may have been in the part that did not come
+            average = max(average, earlier)
         self.memory[key] = torch.tensor([average, target], dtype=torch.float64)
         finding = Finding(max(average, min(evidence, STRONGEST) / PLAIN), int(target))
         if finding.refuses and evidence > 1:

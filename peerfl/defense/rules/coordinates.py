@@ -3,19 +3,15 @@
 import torch
 from torch import Tensor
 
-from peerfl.config import share_of
-from peerfl.defense.base import HoldingRule, Verdict
+from peerfl.defense.base import HoldingRule
+from peerfl.defense.rules.conditions import enough_for_a_median, honest_majority
 
 
 class TrimmedMean(HoldingRule):
     assumes_attackers = True
 
-    def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
-        self._degree = len(neighbours)
-        return super().screen(neighbours, sketches)
-
     def trim(self) -> int:
-        return self.context.assumed_attackers(self._degree)
+        return self.context.assumed_attackers()
 
     def combine(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
         rows = [w, *models.values()]
@@ -27,14 +23,14 @@ class TrimmedMean(HoldingRule):
         return torch.stack(rows[cut : len(rows) - cut]).mean(dim=0), list(models)
 
     def concern(self, degree: int) -> str | None:
-        f = share_of(self.config.assumed_share, degree)
-        if degree + 1 > 2 * f:
-            return None
-        return f"the rule needs n > 2f models, but at degree {degree} n = {degree + 1} and f = {f}"
+        return honest_majority(self.config, degree)
 
 
 class Median(TrimmedMean):
     assumes_attackers = False
 
     def trim(self) -> int:
-        return self._degree
+        return self.context.degree
+
+    def fewest_models(self, degree: int) -> int:
+        return enough_for_a_median(self.config, degree)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from peerfl.defense.base import HoldingRule
-from peerfl.defense.rules.conditions import honest_majority
+from peerfl.defense.rules.conditions import enough_for_a_median, honest_majority
 
 MOST_STEPS = 200
 TOLERANCE = 1e-6  # the relative change of the weights at which the steps end
@@ -22,6 +22,9 @@ class GeometricMedian(HoldingRule):
         gram = torch.stack([part @ part.T for part in parts]).sum(dim=0)
         weights = torch.from_numpy(_weiszfeld(gram.cpu().numpy())).to(w)
         return w + weights @ offsets, list(models)
+
+    def fewest_models(self, degree: int) -> int:
+        return enough_for_a_median(self.config, degree)
 
     def concern(self, degree: int) -> str | None:
         return honest_majority(self.config, degree)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from peerfl.config import Config, share_of
+from peerfl.config import Config
 from peerfl.defense.base import HoldingRule, Rule, Verdict
 from peerfl.defense.nearest import squared_distances
+from peerfl.defense.rules.conditions import beyond_twice_the_attackers
 from peerfl.defense.rules.sketch_check import agrees_with_sketch
 from peerfl.defense.vectors import distances, mean_of
 
@@ -22,7 +23,7 @@ def krum(vectors: list[Tensor], attackers: int) -> int:
 
 
 def _concern(config: Config, degree: int) -> str | None:
-    f = share_of(config.assumed_share, degree)
+    f = config.attackers_among(degree)
     if degree + 1 >= 2 * f + 3:
         return None
     return f"Krum needs n ≥ 2f + 3 models, but at degree {degree} n = {degree + 1} and f = {f}"
@@ -31,12 +32,12 @@ def _concern(config: Config, degree: int) -> str | None:
 class Krum(HoldingRule):
     assumes_attackers = True
 
-    def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
-        self._attackers = self.context.assumed_attackers(len(neighbours))
-        return super().screen(neighbours, sketches)
+    def fewest_models(self, degree: int) -> int:
+        """With fewer, the attackers' scores need not count any honest model."""
+        return beyond_twice_the_attackers(self.config, degree)
 
     def combine(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
-        winner = krum([w, *models.values()], self._attackers)
+        winner = krum([w, *models.values()], self.context.assumed_attackers())
         if winner == 0:
             return w, []
         rank = list(models)[winner - 1]
@@ -55,7 +56,7 @@ class MultiKrum(Krum):
     _own_weight = 0.0
 
     def combine(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
-        vectors, f = [w, *models.values()], self.context.assumed_attackers(len(models))
+        vectors, f = [w, *models.values()], self.context.assumed_attackers()
         best = sorted(_scores(vectors, f).argsort(stable=True)[: len(vectors) - f].tolist())
         self._own_weight = (0 in best) / len(best)
         ranks = [j for index, j in enumerate(models, 1) if index in best]
@@ -68,13 +69,16 @@ class MultiKrum(Krum):
 class SketchKrum(Rule):
     """Krum on the sketches, so that only the winner is pulled."""
 
-    uses_sketches = True
+    uses_sketches = chooses_on_sketches = True
     assumes_attackers = True
+
+    def fewest_models(self, degree: int) -> int:
+        return beyond_twice_the_attackers(self.config, degree)
 
     def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
         context = self.context
         self._gaps = distances(context.s, sketches)
-        winner = krum([context.s, *sketches.values()], context.assumed_attackers(len(sketches)))
+        winner = krum([context.s, *sketches.values()], context.assumed_attackers())
         return {
             j: Verdict(index == winner, "not chosen", self._gaps[j])
             for index, j in enumerate(sketches, 1)

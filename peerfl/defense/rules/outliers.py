@@ -17,7 +17,7 @@ class Ios(HoldingRule):
 
     def combine(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
         kept = dict(models)
-        for _ in range(self.context.assumed_attackers(len(models))):
+        for _ in range(self.context.assumed_attackers()):
             mean = mean_of([w, *kept.values()])
             del kept[max(kept, key=lambda j: distance(mean, kept[j]))]
         return mean_of([w, *kept.values()]), list(kept)
@@ -35,7 +35,7 @@ class Gts(HoldingRule):
     assumes_attackers = True
 
     def combine(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
-        count = len(models) - self.context.assumed_attackers(len(models))
+        count = len(models) - self.context.assumed_attackers()
         kept = sorted(sorted(models, key=lambda j: distance(w, models[j]))[:count])
         return w.lerp(mean_of([models[j] for j in kept]), count / (len(models) + 1)), kept
 

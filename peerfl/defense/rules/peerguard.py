@@ -54,10 +54,15 @@ class PeerGuard(SketchGuard):
     def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
         verdicts = super().screen(neighbours, sketches)
         for j, verdict in verdicts.items():
-            due = (self.context.round + j) % RETRY == 0 or not self._revised
-            if verdict.passed and self._failures[j] >= PATIENCE and not due:
+            if verdict.passed and self._failures[j] >= PATIENCE and not self._is_due(j):
                 verdicts[j] = verdict._replace(passed=False, reason="long distrusted")
         return verdicts
+
+    def _is_due(self, rank: int) -> bool:
+        """Whether to retry a distrusted neighbour, which is done once in `RETRY` rounds."""
+        round = self.context.round
+        phase = self.context.phase("retry", rank, round // RETRY)
+        return (round + rank + phase) % RETRY == 0 or not self._revised
 
     def trust_in(self, rank: int) -> float:
         return float(self.trust[rank])
@@ -69,7 +74,12 @@ class PeerGuard(SketchGuard):
 
     def examined(self, rank: int, suspicion: float) -> None:
         """A backdoored model can be the most trusted, so one that slips by must weigh little."""
-        self._suspicion[rank] = max(suspicion, SUSPICION_KEPT * float(self._suspicion[rank]))
+        kept = 1.0 if rank in self.context.incomplete else SUSPICION_KEPT
+        self._suspicion[rank] = max(suspicion, kept * float(self._suspicion[rank]))
+
+    def credited(self, rank: int, score: float, so_far: float) -> float:
+        """The score that counts. A model that came in part can lower a mean, but never raise it."""
+        return min(score, so_far) if rank in self.context.incomplete else score
 
     def bar_for(self, rank: int) -> float:
         """Early trust is harder to win than to keep: one bad mix then estranges honest nodes."""
@@ -86,6 +96,7 @@ class PeerGuard(SketchGuard):
             return verdict
         bar = self.bar_for(rank)  # first, so that its temporary is gone before the offset is made
         gain = self.trial.probe(self._offset(rank, model), bar)
+        gain = self.credited(rank, gain, self.trust_in(rank))
         self.trust[rank] = (self.trust[rank] + gain) / 2
         self._failures[rank] = 0 if gain > 0 or self.trust[rank] > 0 else self._failures[rank] + 1
         return verdict._replace(passed=self.weight(rank) > 0, reason="does not help on our data")
@@ -104,7 +115,9 @@ class PeerGuard(SketchGuard):
     def mix(self) -> list[int]:
         """Line search along the weighted mean offset. If no step size gains, nothing changes."""
         added = self.added
-        self._slope_rank[added] = (self._slope_rank[added] + _ranks(self.slopes)) / 2
+        for j, place in zip(added, _ranks(self.slopes).tolist(), strict=True):
+            earlier = float(self._slope_rank[j])
+            self._slope_rank[j] = (earlier + self.credited(j, place, earlier)) / 2
         share = 1 - self.weighed(self.config.alpha)
         if not (added and share):
             return []

@@ -16,12 +16,17 @@ class Ubar(HoldingRule):
     needs_judge = True
     assumes_attackers = True
 
-    def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
-        self._quota = max(1, share_of(1 - self.config.assumed_share, len(neighbours)))
-        return super().screen(neighbours, sketches)
+    def _left_out(self, degree: int) -> int:
+        """How many of the farthest are left out, however many answer."""
+        kept = max(1, share_of(1 - self.config.assumed_share, degree))
+        return max(degree - kept, self.config.attackers_among(degree))
+
+    def fewest_models(self, degree: int) -> int:
+        return self._left_out(degree) + 1
 
     def nearest(self, gaps: dict[int, float]) -> list[int]:
-        return sorted(sorted(gaps, key=gaps.__getitem__)[: self._quota])
+        places = max(0, len(gaps) - self._left_out(self.context.degree))
+        return sorted(sorted(gaps, key=gaps.__getitem__)[:places])
 
     def combine(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
         loss = self.context.judge.batch_loss
@@ -36,14 +41,16 @@ class Ubar(HoldingRule):
 class SketchUbar(Ubar):
     """Finds the nearest on sketches, so that only they are pulled."""
 
-    uses_sketches = True
+    uses_sketches = chooses_on_sketches = True
     honours = ()  # it never holds all the models
 
     def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
-        super().screen(neighbours, sketches)
         self._gaps = distances(self.context.s, sketches)
-        nearest = self.nearest(self._gaps)
+        nearest = super().nearest(self._gaps)
         return {j: Verdict(j in nearest, "not among the nearest", self._gaps[j]) for j in sketches}
+
+    def nearest(self, gaps: dict[int, float]) -> list[int]:
+        return sorted(gaps)  # `screen` has left the farthest out
 
     def verify(self, rank: int, model: Tensor, distance: float) -> Verdict:
         return agrees_with_sketch(self.context, self._gaps[rank], distance)

@@ -43,6 +43,7 @@ class Trusted(WithinRadius):
         share.clip(trial.REACH * context.pace(rank) * rule.trial.step_length * math.sqrt(fraction))
         point = share.add_to(self._point.copy_(context.w), trial.PROBE)
         gain = rule.trial.gain_at(point, rule.bar_for(rank), fraction)
+        gain = rule.credited(rank, gain, rule.trust_in(rank))
         rule.trust[rank] += LATEST * (gain - rule.trust[rank])
         self._untried.remove(rank)
         return verdict._replace(passed=rule.weight(rank) > 0, reason="does not help on our data")
@@ -63,7 +64,8 @@ class Trusted(WithinRadius):
     def mix(self) -> list[int]:
         rule = self.rule
         # Or a neighbour that stops supplying would keep its share of the budget for ever.
-        rule.trust[sorted(self._untried)] /= 2
+        # Distrust stays as it is, since halving it would reward the neighbour.
+        rule.trust[[j for j in self._untried if rule.trust[j] > 0]] /= 2
         # A share counts in full only as far as this round's trust bears out its size.
         total = sum(map(rule.weight, self.kept))
         shares = [(each, rule.weight(j) / total / each.fraction) for j, each in self.kept.items()]

@@ -37,7 +37,10 @@ def test_a_run_that_diverged_is_no_success(tmp_path, job, rounds):
 
 def test_a_collapse_under_a_simulated_attack_is_a_result(tmp_path):
     threat = {"nodes": 3, "rule": "fedavg", "attack": "gaussian", "byzantine": 0.34}
-    command("simulate", *flags(**IMAGES | threat, attack_scale=1e15, rounds=4, out=tmp_path))
+    command(
+        "simulate",
+        *flags(**IMAGES | threat | {"model": "tiny"}, attack_scale=1e3, rounds=4, out=tmp_path),
+    )
     assert summary(tmp_path)["status"] == "complete" and summary(tmp_path)["diverged_nodes"]
 
 

@@ -95,6 +95,7 @@ class Network:
         out = self.node(rank).path.parent
         options = self.federation.options(rank) | {"out": out, "threads": 1, "rounds": 10**6}
         options |= {"model": f"{__file__}:model", "dataset": f"{__file__}:data"}
+        options |= {"rule": "sketchguard"}
         options |= {"timeout": TIMEOUT, "max_wait": 60, "restarts": 10**6 * (rank in self.ranks)}
         options |= {"topology": self.folder / "graph.txt", "min_rate": 10, "eval_every": 10**6}
         if rank in self.ranks:

@@ -65,6 +65,8 @@ def gather(
         if stored.dataset != "emnist":  # a run begun with 62 outputs keeps them
             config = _with_split(config)
         fixed = Config.model_fields.keys() - OPERATIONAL - ignored
+        if not stored.byzantine:  # a site may have to give or raise its share of attackers
+            fixed -= {"assumed_byzantine"}
         if config.rounds >= stored.rounds and config.total_rounds > stored.total_rounds:
             config, fixed = _extended(stored, config), fixed - {"rounds", "settle", "horizon"}
         _check_unchanged(stored, config, resuming.out, fixed)

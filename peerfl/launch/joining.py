@@ -11,6 +11,8 @@ from typing import Any
 from peerfl.config import Config, settings
 from peerfl.config.hub import pinned
 from peerfl.config.jobs import require_shared_schema
+from peerfl.config.names import ASSUMING
+from peerfl.defense import safety
 from peerfl.errors import InputError
 from peerfl.launch.control import Launch
 from peerfl.launch.directory import swap_entries
@@ -50,8 +52,11 @@ def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Co
         config = _gather_fixed(file, options, given, defaults)
         Topology.of(config)
         read_secret(config, _is_exposed(config))
+    if not Launch.current():  # the nodes of `peerfl run` draw as a simulation does
+        config = config.deployed()
     check_real(config)
     require_shared_schema(config)
+    safety.check(config, config.rule in ASSUMING)
     return pinned(config)
 
 

@@ -229,7 +229,7 @@ class Peer:
 
     def _close_at_exit(self) -> None:
         """After an uncaught exception nobody is waited for: NCCL's barrier would never end."""
-        self.__exit__(getattr(sys, "last_type", None))
+        self.__exit__(type(sys.last_value) if hasattr(sys, "last_value") else None)
 
     def close(self, linger: bool = True) -> None:
         if self._resources is None:

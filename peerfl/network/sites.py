@@ -50,6 +50,7 @@ class Sites(Mesh):
     def __init__(self, config: Config, handshake: Handshake, folder: NodeFolder | None) -> None:
         self.roster, self._folder = handshake.roster, folder
         self._following = threading.Lock()
+        self._catch_up = CatchUp(newcomer=True)
         self._exchange: Exchange | None = None
         self._working_since = time.monotonic()
         self._late: Counter[int] = Counter()  # rounds in a row

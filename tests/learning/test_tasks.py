@@ -298,7 +298,7 @@ def test_metrics_see_the_whole_test_set_and_reach_every_output(tmp_path):
     assert result.records(0)[-1]["metrics"] == expected == result.summary["metrics"]
     page = write_report(tmp_path).read_text()
     assert "&lt;top&gt; by round" in page and "<top>" not in page
-    assert "rows 70" in "".join(display._closing_lines(result.summary))
+    assert "rows 70" in "".join(display._closing_lines(result.summary, known=True))
 
 
 def test_a_metric_must_be_one_number(tmp_path):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from peerfl.peer import Peer
     from peerfl.simulation import simulate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Attack",
     "Backdoor",

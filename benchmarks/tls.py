@@ -21,7 +21,7 @@ from benchmarks.results import GB, MB, Result, Row, Setup
 from benchmarks.timing import median_seconds
 from peerfl.config import Config
 from peerfl.network import keys
-from peerfl.network.grpc.frames import MAX_CHUNK
+from peerfl.network.frames import MAX_CHUNK
 from peerfl.network.grpc.handshake import Handshake, chunk_size
 from peerfl.network.members import Roster
 from peerfl.network.parameters import Parameters

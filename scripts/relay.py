@@ -1,4 +1,4 @@
-"""A TCP forwarder on loopback that can be slow, distant or cut, or act as an HTTP CONNECT proxy."""
+"""A TCP forwarder on loopback that can be slow, distant, stalled or cut, or be an HTTP proxy."""
 
 import queue
 import socket
@@ -23,6 +23,8 @@ class Relay:
         self.seen = bytearray()  # the first megabyte
         self.connections = 0
         self.open = True  # while it is not, calls are dropped
+        self.flowing = threading.Event()  # while it is not, nothing is read
+        self.flowing.set()
         self._sockets: set[socket.socket] = set()
         self._listener = socket.create_server((LOOPBACK, 0))
         self.port = self._listener.getsockname()[1]
@@ -34,6 +36,7 @@ class Relay:
     def __exit__(self, *exception: object) -> None:
         _hang_up(self._listener)
         self._listener.close()
+        self.flowing.set()
         self.cut()
 
     def cut(self) -> None:
@@ -48,6 +51,10 @@ class Relay:
     def _admit(self, near: socket.socket) -> bool:
         return self.open
 
+    def _edit(self, data: bytes, answering: bool) -> bytes:
+        """What to pass on in place of `data`. `answering` is whether it comes from the target."""
+        return data
+
     def _join(self, near: socket.socket) -> None:
         with near, socket.socket() as far, suppress(OSError):
             if not self._admit(near):
@@ -57,20 +64,21 @@ class Relay:
             self._sockets |= {near, far}
             for each in (near, far):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            _spawn(self._pump, far, near)
-            self._pump(near, far)
+            _spawn(self._pump, far, near, True)
+            self._pump(near, far, False)
             self._sockets -= {near, far}
 
-    def _pump(self, source: socket.socket, sink: socket.socket) -> None:
+    def _pump(self, source: socket.socket, sink: socket.socket, answering: bool) -> None:
         line: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
         writer = threading.Thread(target=_deliver, args=(line, sink), daemon=True)
         writer.start()
         free = 0.0  # when the line will have carried what it was given
         with suppress(OSError):
             while data := source.recv(min(int((self.rate or 1e9) / 50) + 1, 1 << 18)):
+                self.flowing.wait()
                 self.seen += data[: max((1 << 20) - len(self.seen), 0)]
                 free = max(free, time.monotonic()) + (len(data) / self.rate if self.rate else 0)
-                line.put((free + self.delay, data))
+                line.put((free + self.delay, self._edit(data, answering)))
                 time.sleep(max(free - time.monotonic() - 0.02, 0))
         line.put((free + self.delay, b""))
         writer.join()

@@ -2,15 +2,12 @@ from pathlib import Path
 
 import click
 
-from peerfl.support.extras import require
-
 
 @click.command()
 @click.option("--name", required=True, metavar="TEXT", help="The site's name.")
 @click.option("--to", default="keys", type=Path, metavar="DIR", show_default=True, help="Folder.")
 def keygen(name: str, to: Path) -> None:
     """Make a site's private key, and the certificate that the other sites list."""
-    require("peerfl keygen", "sites", "cryptography")
     from peerfl.network import keys
 
     key, certificate = keys.generate(name, to.expanduser())

@@ -33,6 +33,10 @@ class Link(Protocol):
     their_invitation: int
 
     @property
+    def fault(self) -> str | None:
+        """What the neighbour did, if we closed the link for that. It completes "it ..."."""
+
+    @property
     def moved(self) -> int:
         """Bytes known to have crossed, either way; 0 if the channel cannot tell."""
 

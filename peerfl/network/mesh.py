@@ -55,6 +55,8 @@ class Mesh:
         self._met: dict[int, Link] = {}
         self._heard: set[int] = set()  # on their present links
         self.delays: dict[int, float] = {}  # how long after us each came to the last meeting
+        self._faults: dict[int, str] = {}  # for which links were ended, since the last round
+        self._under_way: Exchange | None = None
         self._buffers = Buffers()
         self._watchdog = threading.Thread(target=self._watch, daemon=True)
         channel.start(self._serve, self.pass_over)
@@ -141,6 +143,7 @@ class Mesh:
             )
 
     def prelude(self, exchange: Exchange) -> Iterator[Step]:
+        self._under_way = exchange
         return iter(())
 
     def carry(self, step: Step) -> None:
@@ -178,7 +181,18 @@ class Mesh:
             self._awaited = set()
 
     def leave(self, round: int) -> None:
+        if self._under_way:
+            self._record_faults(self._under_way)
+            self._under_way = None
         self._announce(stage_of(round + 1, WORKING))
+
+    def _record_faults(self, exchange: Exchange) -> None:
+        with self._changed:
+            # A link that has only just been closed is still among the links.
+            self._faults |= {j: link.fault for j, link in self._links.items() if link.fault}
+            for j in self._faults.keys() & exchange.neighbours:
+                exchange.absences[j] = f"we ended the link, for it {self._faults[j]}"
+            self._faults.clear()
 
     def close(self, linger: bool) -> None:
         with self._changed:
@@ -229,6 +243,8 @@ class Mesh:
                     self._changed.notify()
         link.close()
         with self._changed:
+            if link.fault:
+                self._faults[peer] = link.fault
             if self._links.get(peer) is link:
                 del self._links[peer]
                 self._heard.discard(peer)

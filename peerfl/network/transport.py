@@ -8,6 +8,7 @@ from peerfl.config import Config
 from peerfl.learning.flat import FlatModel
 from peerfl.network.addresses import Place
 from peerfl.network.gloo.connector import GlooChannel
+from peerfl.network.gloo.encrypted import chunk_size
 from peerfl.network.mesh import Mesh
 from peerfl.network.nccl import Batched
 from peerfl.network.parameters import Parameters
@@ -55,7 +56,9 @@ def connect(
     if config.backend == "nccl":
         return Batched("nccl", place, config, parameters, flat.vector.device), topology
     contacts = topology.contacts(place.rank)
-    return Mesh(config, place.rank, GlooChannel(place, parameters, contacts), contacts), topology
+    chunk = chunk_size(flat.vector.nbytes, len(contacts))
+    channel = GlooChannel(place, parameters, contacts, config.insecure, chunk)
+    return Mesh(config, place.rank, channel, contacts), topology
 
 
 def topology_of(config: Config) -> Topology:

@@ -122,9 +122,9 @@ def test_hosts_meet_through_an_ipv6_master_whatever_their_counts_of_restarts(ben
     assert [bench.records(rank)[0]["mixed"] for rank in range(2)] == [[1], [0]]
 
 
-def test_a_firewall_before_the_data_ports_fails_both_nodes_by_name(bench):
+def test_a_firewall_before_a_plain_links_ports_fails_both_nodes_by_name(bench):
     peers = bench.folder / "peers.txt"
-    node = [*PEERFL, "node", *flags(**TASK, peers=peers, timeout=20)]
+    node = [*PEERFL, "node", *flags(**TASK, peers=peers, timeout=20, insecure=True)]
     with Hosts(2) as hosts:
         peers.write_text("".join(f"{hosts.address(i)}:29400\n" for i in range(2)))
         processes = []

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from peerfl.config import Config
-from peerfl.network.grpc import frames
-from peerfl.network.grpc.frames import CHUNK, GRANT, MIN_CHUNK, SMALL, SMALL_BYTES, STATUS, pack
-from peerfl.network.grpc.link import GrpcLink
+from peerfl.network import frames
+from peerfl.network.frames import CHUNK, GRANT, MIN_CHUNK, SMALL, SMALL_BYTES, STATUS, pack
 from peerfl.network.presence import Presence
+from peerfl.network.stream import StreamLink
 from tests.support.sites import BREACHES, LARGE, ROUND
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -20,12 +20,12 @@ quick = settings(max_examples=150, derandomize=True, deadline=None, database=Non
 
 def feed(sent, size=LARGE):
     """Has a link that expects one message read these frames. Returns it, and what arrived."""
-    link = GrpcLink(iter(sent), lambda: None, MIN_CHUNK)
+    link = StreamLink(iter(sent), lambda: None, MIN_CHUNK)
     link.invitation = ROUND
     memory = torch.zeros(size + 2, dtype=torch.uint8)
     transfer = link.receive(memory[1:-1])
     faults = []
-    link.close = lambda fault=None: (faults.append(fault), GrpcLink.close(link, fault))
+    link.close = lambda fault=None: (faults.append(fault), StreamLink.close(link, fault))
     list(link.statuses())
     arrived = link.wait(transfer)
     assert memory[0] == memory[-1] == 0
@@ -67,7 +67,7 @@ def test_a_message_arrives_whole_or_not_at_all(insertions, dropped):
 @pytest.mark.parametrize("size", [1, SMALL_BYTES, SMALL_BYTES + 1, 5 * MIN_CHUNK])
 def test_messages_of_any_size_cross_both_ways_at_once(size):
     wires = SimpleQueue(), SimpleQueue()
-    links = [GrpcLink(iter(w.get, None), lambda w=w: w.put(None), MIN_CHUNK) for w in wires]
+    links = [StreamLink(iter(w.get, None), lambda w=w: w.put(None), MIN_CHUNK) for w in wires]
     sent = torch.randint(256, (2, size), dtype=torch.uint8)
     got = torch.zeros_like(sent)
     with ThreadPoolExecutor(4) as pool:
@@ -85,7 +85,7 @@ def test_messages_of_any_size_cross_both_ways_at_once(size):
 
 
 def test_a_heartbeat_overtakes_the_rest_of_a_model():
-    link = GrpcLink(
+    link = StreamLink(
         iter([pack(GRANT, 0, LARGE), pack(STATUS, 1, 0, 0, 0)]), lambda: None, MIN_CHUNK
     )
     link.invitation = 0

@@ -10,23 +10,32 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from peerfl.network.gloo.connector import MAX_STRANGERS
-from peerfl.network.gloo.handshake import GREETING, MAGIC, VERSION, Handshake, Mismatch, Refusal
+from peerfl.network.gloo.handshake import (
+    GREETING,
+    HELLO,
+    MAGIC,
+    VERSION,
+    Handshake,
+    Mismatch,
+    Refusal,
+)
 from peerfl.network.gloo.link import check_address, parse_status
-from peerfl.network.parameters import NAMES, SIZE, Parameters
+from peerfl.network.parameters import NAMES, Parameters
 from tests.support.harness import fault, until
+from tests.support.wires import connected
 
 TERMS = Parameters({"run_id": "one"})
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 # Plain noise rarely gets past the first bytes, so most inputs get a head start.
 noise = st.builds(
     bytes.__add__,
-    st.sampled_from([b"", MAGIC, GREETING.pack(MAGIC, VERSION, bytes(16))]),
-    st.binary(max_size=40) | st.binary(min_size=SIZE + 40, max_size=SIZE + 170),
+    st.sampled_from([b"", MAGIC, GREETING.pack(MAGIC, VERSION, bytes(32))]),
+    st.binary(max_size=40) | st.binary(min_size=HELLO.size + 32, max_size=HELLO.size + 170),
 )
 
 
 def feed(data, side):
-    ours, theirs = socket.socketpair()
+    ours, theirs = connected()
     with ours, theirs:
         theirs.sendall(data)
         theirs.shutdown(socket.SHUT_WR)
@@ -39,6 +48,7 @@ class Tapped:
     def __init__(self, connection):
         self.connection, self.sent = connection, b""
         self.recv, self.settimeout = connection.recv, connection.settimeout
+        self.getsockname, self.getpeername = connection.getsockname, connection.getpeername
 
     def sendall(self, data):
         self.sent += data
@@ -46,7 +56,7 @@ class Tapped:
 
 
 def shake(dialer, listener, target=0):
-    a, b = socket.socketpair()
+    a, b = connected()
     taps = Tapped(a), Tapped(b)
     with a, b, ThreadPoolExecutor() as pool:
         ends = pool.submit(dialer.dial, taps[0], target), pool.submit(listener.answer, taps[1])
@@ -55,7 +65,7 @@ def shake(dialer, listener, target=0):
 
 def test_members_prove_themselves_without_sending_the_secret():
     results, sent = shake(Handshake(3, TERMS, b"the secret"), Handshake(0, TERMS, b"the secret"))
-    assert results == [None, 3]
+    assert [session.peer for session in results] == [0, 3]
     assert b"the secret" not in b"".join(sent)
 
 

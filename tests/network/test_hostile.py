@@ -8,7 +8,7 @@ import torch
 
 from peerfl.launch import joining
 from peerfl.learning.sources import make_flat, make_model
-from peerfl.network.grpc.frames import CHUNK, GRANT, MIN_CHUNK, SMALL, STATUS, pack
+from peerfl.network.frames import CHUNK, GRANT, MIN_CHUNK, SMALL, STATUS, pack
 from peerfl.network.members import Roster
 from peerfl.network.presence import MEETING
 from peerfl.network.sites import make_handshake

@@ -8,8 +8,9 @@ from itertools import repeat
 import grpc
 
 from peerfl.config import Config
-from peerfl.network.grpc import dialing, frames
-from peerfl.network.grpc.frames import CHUNK, GRANT, MIN_CHUNK, RECEIPT, SMALL, STATUS, pack
+from peerfl.network import frames
+from peerfl.network.frames import CHUNK, GRANT, MIN_CHUNK, RECEIPT, SMALL, STATUS, pack
+from peerfl.network.grpc import dialing
 from peerfl.network.grpc.handshake import Handshake, chunk_size
 from peerfl.network.members import Roster
 from peerfl.network.parameters import Parameters

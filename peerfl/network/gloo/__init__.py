@@ -1,1 +1,1 @@
-"""The default channel: a TCP handshake and a two-rank gloo group for each edge."""
+"""The default channel: a TCP handshake for each edge, then an encrypted stream or a gloo group."""

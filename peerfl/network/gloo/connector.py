@@ -5,20 +5,24 @@ import select
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections import Counter
 from functools import partial
 
 from peerfl.network.addresses import Place
 from peerfl.network.channel import Refuse, Serve
+from peerfl.network.frames import Breach
+from peerfl.network.gloo.encrypted import LARGEST_CHUNK, EncryptedLink
 from peerfl.network.gloo.handshake import (
     SECONDS,
     Handshake,
     Mismatch,
     Refusal,
+    Session,
     Unproven,
-    read_exactly,
+    hang_up,
 )
 from peerfl.network.gloo.link import GlooLink
+from peerfl.network.gloo.records import Records
 from peerfl.network.parameters import Parameters
 from peerfl.network.threads import Threads
 
@@ -30,14 +34,22 @@ PROBE_SECONDS = 2.5  # for two heartbeats, which come a second apart at most
 
 
 class GlooChannel:
-    def __init__(self, place: Place, parameters: Parameters, contacts: list[int]) -> None:
+    def __init__(
+        self,
+        place: Place,
+        parameters: Parameters,
+        contacts: list[int],
+        insecure: bool = False,
+        chunk: int = LARGEST_CHUNK,
+    ) -> None:
         self.place, self.contacts = place, contacts
-        self.handshake = Handshake(place.rank, parameters, place.secret)
+        self.handshake = Handshake(place.rank, parameters, place.secret, insecure, chunk)
         self._stopping = threading.Event()
         self._lock = threading.Lock()
         self._threads = Threads()
         self._strangers: dict[socket.socket, None] = {}  # oldest first
-        self._links: dict[int, GlooLink] = {}
+        self._links: dict[int, GlooLink | EncryptedLink] = {}
+        self._faults: Counter[int] = Counter()
         self._warned: set[str] = set()
 
     def start(self, serve: Serve, refuse: Refuse) -> None:
@@ -60,7 +72,7 @@ class GlooChannel:
         with self._lock:
             self._stopping.set()
             for connection in self._strangers:
-                _hang_up(connection)
+                hang_up(connection)
 
     def join(self) -> None:
         # A thread that wakes inside gloo while the interpreter exits aborts the process.
@@ -71,13 +83,13 @@ class GlooChannel:
         while not self._stopping.is_set():
             try:
                 with socket.create_connection(self.place.addresses[peer], SECONDS) as connection:
-                    self.handshake.dial(connection, peer)
-                    deadline = time.monotonic() + SECONDS + PROBE_SECONDS
-                    if read_exactly(connection, len(FREE), deadline) != FREE:
+                    session = self.handshake.dial(connection, peer)
+                    records = Records(connection, session)
+                    if records.read(time.monotonic() + SECONDS + PROBE_SECONDS) != FREE:
                         raise Mismatch(peer, f"another node has --rank {self.place.rank} there")
-                    self._open(peer, connection)
+                    self._open(session, records)
                 pause = FIRST_RETRY
-            except (Refusal, OSError) as error:
+            except (Refusal, Breach, OSError) as error:
                 self._report(error, f"node {peer}")
                 pause = min(2 * pause, LAST_RETRY)
             self._stopping.wait(pause)
@@ -101,7 +113,7 @@ class GlooChannel:
                 if len(self._strangers) >= MAX_STRANGERS:
                     oldest = next(iter(self._strangers))
                     del self._strangers[oldest]
-                    _hang_up(oldest)
+                    hang_up(oldest)
                 self._strangers[connection] = None
                 if not self._stopping.is_set():
                     self._threads.spawn(self._answer, connection)
@@ -110,47 +122,67 @@ class GlooChannel:
         with connection:
             try:
                 try:
-                    peer = self.handshake.answer(connection)
+                    session = self.handshake.answer(connection)
                 finally:
                     with self._lock:
                         self._strangers.pop(connection, None)
-                if peer > self.place.rank and peer in self.contacts:
-                    self._admit(peer, connection)
+                if session.peer > self.place.rank and session.peer in self.contacts:
+                    self._admit(session, Records(connection, session))
             except (Refusal, OSError) as error:
                 self._report(error, "a caller")
 
-    def _admit(self, peer: int, connection: socket.socket) -> None:
+    def _admit(self, session: Session, records: Records) -> None:
         """A caller replaces its rank's link only if that is dead, as it is after a restart."""
+        peer = session.peer
         if (link := self._links.get(peer)) and self._still_speaks(link):
             self._warn(f"two nodes were started with --rank {peer}; the later one is refused")
             link.tell_of_twin()
-            connection.sendall(TAKEN)
+            records.write(TAKEN)
         else:
-            connection.sendall(FREE)
-            self._open(peer, connection)
+            records.write(FREE)
+            self._open(session, records)
 
-    def _still_speaks(self, link: GlooLink) -> bool:
+    def _still_speaks(self, link: GlooLink | EncryptedLink) -> bool:
         heard, deadline = link.heard, time.monotonic() + PROBE_SECONDS
         while not link.closed and link.heard < heard + 2:
             if self._stopping.wait(FIRST_RETRY) or time.monotonic() > deadline:
                 return False
         return not self._stopping.wait(FIRST_RETRY) and not link.closed  # last words, otherwise
 
-    def _open(self, peer: int, connection: socket.socket) -> None:
+    def _open(self, session: Session, records: Records) -> None:
+        peer, connection = session.peer, records.connection
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        twin = partial(self._warn, f"another node was started with --rank {self.place.rank}")
         try:
-            twin = partial(self._warn, f"another node was started with --rank {self.place.rank}")
-            link = self._links[peer] = GlooLink(connection, peer < self.place.rank, twin)
+            link = self._links[peer] = (
+                GlooLink(connection, session.dialed, twin)
+                if session.plain
+                else EncryptedLink(records, session.chunk, twin)
+            )
         except RuntimeError as error:
             self._warn(f"gloo cannot reach node {peer}; is a firewall in the way?", f" ({error})")
-        else:
-            self._serve(peer, link)
-            if self._links.get(peer) is link:
-                self._links.pop(peer, None)
+            return
+        self._serve(peer, link)
+        if self._links.get(peer) is link:
+            self._links.pop(peer, None)
+        if link.fault:
+            self._log_fault(peer, link.fault)
+
+    def _log_fault(self, peer: int, fault: str) -> None:
+        """The first, second, fourth and so on, so that nobody can fill the log."""
+        self._faults[peer] += 1
+        if (count := self._faults[peer]).bit_count() == 1:
+            log.warning(
+                f"node {self.place.rank}: node {peer}: we ended the link, for it {fault}"
+                + (f" ({count} times so far)" if count > 1 else "")
+            )
 
     def _report(self, error: Exception, who: str) -> None:
         if isinstance(error, Mismatch):
             self._warn(f"refused node {error.rank}: {error}")
             self._refuse(error.rank, str(error))
+        elif isinstance(error, Breach):
+            self._warn(f"refused {who}: it {error}")
         elif isinstance(error, Unproven):
             self._warn(f"refused {who}: {error}")
 
@@ -159,8 +191,3 @@ class GlooChannel:
         if message not in self._warned and not self._stopping.is_set():
             self._warned.add(message)
             log.warning(f"node {self.place.rank}: {message}{detail}")
-
-
-def _hang_up(connection: socket.socket) -> None:
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""One edge: a two-rank gloo group for tensors, and the handshake's socket for signs of life.
+"""One plain edge: a two-rank gloo group for tensors, and the handshake's socket for signs of life.
 
 A group of its own confines a failure to its edge. A link is either in step or closed: whoever
 gives up on a message closes it, so nothing late is ever taken for a later round's.
@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from peerfl.network.channel import Status
-from peerfl.network.gloo.handshake import Refusal, read_exactly
+from peerfl.network.gloo.handshake import Refusal, hang_up, read_exactly
 
 SETUP_SECONDS = 3.0
 FOREVER = timedelta(days=365)  # waits end when the link is closed, not by gloo's clock
@@ -107,12 +107,12 @@ class _AddressSwap(dist.Store):
 
 class GlooLink:
     moved, streaming = 0, False  # gloo tells nothing of a message until it is whole
+    fault = None  # nor of what went wrong
 
     def __init__(
         self, connection: socket.socket, dialed: bool, on_twin: Callable[[], None]
     ) -> None:
         self._on_twin, self.heard = on_twin, 0
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connection, self._other = connection, int(not dialed)
         self._store = _AddressSwap(connection)  # gloo keeps no Python reference to it
         gloo: Any = dist.ProcessGroupGloo
@@ -137,7 +137,7 @@ class GlooLink:
         with suppress(OSError):
             if self._connection.send(frame, socket.MSG_DONTWAIT) == len(frame):
                 return
-        self._hang_up()
+        hang_up(self._connection)
 
     def statuses(self) -> Iterator[Status]:
         """Until the link ends."""
@@ -184,17 +184,13 @@ class GlooLink:
         if self.closed:
             return
         self.closed = True
-        self._hang_up()
+        hang_up(self._connection)
         # Only a timeout makes gloo close a pair, so wait for a message that nobody will send.
         with suppress(RuntimeError):
             tag = _TAGS + secrets.randbelow(_TAGS)
             self._group.recv([_NOTHING.new_empty(1)], self._other, tag).wait(
                 timedelta(milliseconds=2)
             )
-
-    def _hang_up(self) -> None:
-        with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
 
 
 def _ends(work: Any, patience: timedelta) -> bool:

@@ -15,13 +15,13 @@ import grpc
 from peerfl.config import Config
 from peerfl.network.addresses import parse_address
 from peerfl.network.channel import Refuse, Serve
+from peerfl.network.frames import Goodbye
 from peerfl.network.grpc.dialing import UNLISTED, Call, deadline
-from peerfl.network.grpc.frames import Goodbye
 from peerfl.network.grpc.handshake import EXPELLED, Finding, Handshake, Refused, is_check
-from peerfl.network.grpc.link import GrpcLink
 from peerfl.network.grpc.listening import Listener
 from peerfl.network.members import Entry
 from peerfl.network.presence import heartbeat_interval
+from peerfl.network.stream import StreamLink
 from peerfl.network.threads import Threads
 
 log = logging.getLogger("peerfl")
@@ -49,7 +49,7 @@ class GrpcChannel:
         self._findings: dict[int, Finding] = {}
         self.faults: dict[int, list[str]] = {}  # the last few of each neighbour
         self.goodbye = Goodbye.LEAVING  # what `stop` says
-        self._links: dict[int, GrpcLink] = {}
+        self._links: dict[int, StreamLink] = {}
         self._traffic: Counter[tuple[int, str]] = Counter()  # over links that have ended
         self._lock = threading.RLock()
         self._stopping = threading.Event()
@@ -133,7 +133,7 @@ class GrpcChannel:
         try:
             with self._greeting(peer, "out", call.cancel):
                 link = call.greet() if probe else call.open()
-            if isinstance(link, GrpcLink):
+            if isinstance(link, StreamLink):
                 self._run(peer, link)
         except Refused as refusal:
             self._note(peer, refusal.finding)
@@ -168,7 +168,7 @@ class GrpcChannel:
                 context.abort(grpc.StatusCode.ALREADY_EXISTS, "linked already")
             yield self.handshake.hello(peer)
         if not hello.probe:
-            link = GrpcLink(incoming, context.cancel, hello.chunk)
+            link = StreamLink(incoming, context.cancel, hello.chunk)
             self._threads.spawn(self._run, peer, link)
             yield from link.outgoing()
 
@@ -199,7 +199,7 @@ class GrpcChannel:
                 if self._greetings.get((peer, way)) is cancel:
                     del self._greetings[peer, way]
 
-    def _run(self, peer: int, link: GrpcLink) -> None:
+    def _run(self, peer: int, link: StreamLink) -> None:
         with self._lock:
             self._retire(peer)
             self._ever_linked.add(peer)
@@ -222,7 +222,7 @@ class GrpcChannel:
         else:
             self._note(peer, LOST)
 
-    def _fault_of(self, peer: int, link: GrpcLink) -> str | None:
+    def _fault_of(self, peer: int, link: StreamLink) -> str | None:
         """A link too slow to bring one chunk in time looks like a frozen node, until it recurs."""
         again = peer in self._stalled and not link.completed
         (self._stalled.add if link.stalled else self._stalled.discard)(peer)

@@ -12,10 +12,10 @@ import grpc
 
 from peerfl.network import keys
 from peerfl.network.addresses import format_address
-from peerfl.network.grpc.frames import MAX_FRAME
+from peerfl.network.frames import MAX_FRAME
 from peerfl.network.grpc.handshake import CHECK, EXPELLED, SECONDS, Finding, Handshake, Refused
-from peerfl.network.grpc.link import GrpcLink
 from peerfl.network.members import Entry
+from peerfl.network.stream import StreamLink
 
 SERVICE, METHOD = "peerfl.Sites", "Link"
 NEVER = 2**31 - 1
@@ -72,7 +72,7 @@ class Call:
 
     def __init__(self, handshake: Handshake, peer: int, probe: int = False) -> None:
         self._handshake, self._entry = handshake, handshake.roster.members[peer]
-        self._link: Future[GrpcLink | None] = Future()
+        self._link: Future[StreamLink | None] = Future()
         self._channel = _channel(handshake, self._entry)
         method = self._channel.stream_stream(f"/{SERVICE}/{METHOD}")
         self._stream = method(self._requests(handshake.hello(peer, probe)))
@@ -89,8 +89,8 @@ class Call:
         except grpc.RpcError as error:
             raise Refused(_explain(error, self._entry)) from None
 
-    def open(self) -> GrpcLink:
-        link = GrpcLink(self._responses(), self.cancel, self.greet())
+    def open(self) -> StreamLink:
+        link = StreamLink(self._responses(), self.cancel, self.greet())
         self._link.set_result(link)
         return link
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from peerfl.config import Config
 from peerfl.network import keys
-from peerfl.network.grpc.frames import MAX_CHUNK, MIN_CHUNK
+from peerfl.network.frames import MAX_CHUNK, MIN_CHUNK
 from peerfl.network.members import Entry, Roster
 from peerfl.network.parameters import SIZE, Parameters
 

@@ -1,4 +1,4 @@
-"""What passes on a stream after the handshake. Each frame is one gRPC message.
+"""What passes on a stream after the handshake. Each frame is one gRPC message, or one record.
 
     status   stage, invitation, blocked, bytes received so far
     small    round, a whole message

@@ -1,4 +1,4 @@
-"""One edge, as a stream of frames each way. It knows nothing else of gRPC.
+"""One edge, as a stream of frames each way. It does not know what carries them.
 
 - One thread reads all that arrives, at once. So a frame never waits behind unread ones, and what
   we hold of a neighbour's is the buffer that we granted and a few small messages.
@@ -15,9 +15,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from peerfl.network import frames
 from peerfl.network.channel import Status
-from peerfl.network.grpc import frames
-from peerfl.network.grpc.frames import SMALL_BYTES, Breach, Goodbye
+from peerfl.network.frames import SMALL_BYTES, Breach, Goodbye
 
 MAX_UNREAD = 64  # small messages
 STATUS_GAP = 0.005  # we send no faster, and allow twice that rate
@@ -41,7 +41,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-class GrpcLink:
+class StreamLink:
     def __init__(self, incoming: Iterator[bytes], cancel: Callable[[], object], chunk: int) -> None:
         """`incoming` ends with the stream, and `cancel` ends the stream."""
         self.closed = False

@@ -9,11 +9,10 @@ import grpc
 
 from peerfl.config import Config
 from peerfl.learning.sources import make_flat, make_model
-from peerfl.network.addresses import Address, parse_address
 from peerfl.network.grpc.connector import UNREACHED
 from peerfl.network.grpc.dialing import CHECKING, deadline, probe
 from peerfl.network.grpc.handshake import Finding, Refused, is_check
-from peerfl.network.grpc.listening import Listener
+from peerfl.network.grpc.listening import Listener, own_address
 from peerfl.network.members import Entry, Roster
 from peerfl.network.sites import make_handshake
 
@@ -26,9 +25,7 @@ CALLED = Finding("ok", "it has called us, and its settings fit")
 class Survey:
     def __init__(self, config: Config) -> None:
         self.roster = roster = Roster(config)
-        self.address: Address | None = (
-            parse_address(config.listen) if config.listen else roster.own.address
-        )
+        self.address, self._timeout = own_address(config, roster), config.timeout
         # A new model, for the handshake compares the initial weights.
         flat = make_flat(config, make_model(config, roster.rank), "cpu")
         self._handshake = make_handshake(config, roster, flat)
@@ -38,7 +35,7 @@ class Survey:
 
     def listen(self) -> None:
         assert self.address
-        self._listener = Listener(self.address, self.roster, self._answer)
+        self._listener = Listener(self.address, self.roster, self._answer, self._timeout)
 
     def close(self) -> None:
         if self._listener:

@@ -68,6 +68,18 @@ def is_loopback(host: str) -> bool:
         return False  # a container's name resolves only once it has started
 
 
+def bind_address(address: Address) -> Address:
+    """Where to listen, in order to be reached at this address.
+
+    Debian maps a host's own name to 127.0.1.1, while others know the host by its real address.
+    """
+    host, port = address
+    is_literal = ":" in host or host.replace(".", "").isdecimal()
+    if is_literal or "localhost" in host.split(".") or not is_loopback(host):
+        return address
+    return "0.0.0.0", port
+
+
 def read_secret(config: Config, exposed: bool) -> bytes:
     file = config.secret_file
     secret = (read_text(file, 4096) if file else os.environ.get(SECRET_VARIABLE, "")).strip()

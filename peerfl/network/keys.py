@@ -20,7 +20,8 @@ from peerfl.support.files import read_text
 # TLS insists on a host name. Members are told apart by their certificates, so all share this one.
 TLS_NAME = "member.peerfl.invalid"
 LIFETIME = datetime.timedelta(days=3650)
-CLOCK_SKEW = datetime.timedelta(days=2)
+# A pinned certificate gains nothing from a start date, and a clock that is behind would refuse it.
+VALID_FROM = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 MAX_BYTES = 16 << 10
 PEM = serialization.Encoding.PEM
 Key = ec.EllipticCurvePrivateKey
@@ -47,7 +48,7 @@ def _certify(key: Key, name: str) -> x509.Certificate:
     now = datetime.datetime.now(datetime.UTC)
     return (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
-        .not_valid_before(now - CLOCK_SKEW)
+        .not_valid_before(VALID_FROM)
         .not_valid_after(now + LIFETIME)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)]), critical=False)
@@ -101,6 +102,16 @@ def _parse_certificate(text: str) -> x509.Certificate | None:
             return certificate
     except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.ExtensionNotFound):
         pass
+    return None
+
+
+def out_of_date(certificate: x509.Certificate) -> str | None:
+    """Why the certificate is not valid now, if it is not. It completes "the certificate ..."."""
+    now = datetime.datetime.now(datetime.UTC)
+    if now < (start := certificate.not_valid_before_utc):
+        return f"is not valid until {start:%Y-%m-%d %H:%M} UTC"
+    if now > (end := certificate.not_valid_after_utc):
+        return f"expired on {end:%Y-%m-%d}"
     return None
 
 

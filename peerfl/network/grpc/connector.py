@@ -13,12 +13,11 @@ from contextlib import contextmanager, suppress
 import grpc
 
 from peerfl.config import Config
-from peerfl.network.addresses import parse_address
 from peerfl.network.channel import Refuse, Serve
 from peerfl.network.frames import Goodbye
-from peerfl.network.grpc.dialing import UNLISTED, Call, deadline
+from peerfl.network.grpc.dialing import UNLISTED, Call, check_dates, deadline
 from peerfl.network.grpc.handshake import EXPELLED, Finding, Handshake, Refused, is_check
-from peerfl.network.grpc.listening import Listener
+from peerfl.network.grpc.listening import Listener, own_address
 from peerfl.network.members import Entry
 from peerfl.network.presence import heartbeat_interval
 from peerfl.network.stream import StreamLink
@@ -64,9 +63,8 @@ class GrpcChannel:
 
     def start(self, serve: Serve, refuse: Refuse) -> None:
         self._serve, self._refuse = serve, refuse
-        listen = self.config.listen
-        if address := parse_address(listen) if listen else self.roster.own.address:
-            self._listener = Listener(address, self.roster, self._answer)
+        if address := own_address(self.config, self.roster):
+            self._listener = Listener(address, self.roster, self._answer, self.config.timeout)
         self.follow_roster()
 
     def follow_roster(self) -> None:
@@ -125,6 +123,8 @@ class GrpcChannel:
                 self._dial(peer, probe=not our_turn)
                 if our_turn and time.monotonic() - began > LAST_RETRY:
                     pause = FIRST_RETRY / 2
+            elif idle and (finding := check_dates(roster, peer)):
+                self._note(peer, finding)  # TLS refuses its calls without telling us
             pause = min(2 * pause, LAST_RETRY)
             self._stopping.wait(pause)
 

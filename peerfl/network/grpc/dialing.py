@@ -1,6 +1,5 @@
 """Calls one neighbour, and says which step failed."""
 
-import os
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -13,8 +12,9 @@ import grpc
 from peerfl.network import keys
 from peerfl.network.addresses import format_address
 from peerfl.network.frames import MAX_FRAME
+from peerfl.network.grpc import proxies
 from peerfl.network.grpc.handshake import CHECK, EXPELLED, SECONDS, Finding, Handshake, Refused
-from peerfl.network.members import Entry
+from peerfl.network.members import Entry, Roster
 from peerfl.network.stream import StreamLink
 
 SERVICE, METHOD = "peerfl.Sites", "Link"
@@ -31,8 +31,11 @@ DIAL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # or an attempt would inherit the last one's backoff
     ("grpc.enable_retries", 0),  # they keep a copy of what was sent
     ("grpc.service_config_disable_resolution", 1),
+    ("grpc.http2.settings_timeout", NEVER),  # or a stall of a minute would end the link
 ]
-UNLISTED = "it hung up on our certificate; its members file probably does not list us yet"
+UNLISTED = (
+    "it hung up on our certificate; its members file does not list us yet, or its clock is wrong"
+)
 REFUSALS = {
     grpc.StatusCode.PERMISSION_DENIED: EXPELLED,
     grpc.StatusCode.UNAUTHENTICATED: Finding("certificate", UNLISTED),
@@ -87,7 +90,10 @@ class Call:
         try:
             return self._handshake.check(self._entry.rank, next(self._stream, b"")).chunk
         except grpc.RpcError as error:
-            raise Refused(_explain(error, self._entry)) from None
+            finding = _explain(error, self._entry)
+            if finding.step == "certificate":
+                finding = check_dates(self._handshake.roster, self._entry.rank) or finding
+            raise Refused(finding) from None
 
     def open(self) -> StreamLink:
         link = StreamLink(self._responses(), self.cancel, self.greet())
@@ -113,7 +119,8 @@ class Call:
 def probe(handshake: Handshake, peer: int) -> Finding:
     """Tries a neighbour as a run would, but opens no link and disturbs none."""
     if handshake.roster.members[peer].address is None:
-        return Finding("waiting", "it has no address, so it must call us")
+        waiting = Finding("waiting", "it has no address, so it must call us")
+        return check_dates(handshake.roster, peer) or waiting
     call = Call(handshake, peer, CHECK)
     try:
         with deadline(call.cancel):
@@ -125,6 +132,15 @@ def probe(handshake: Handshake, peer: int) -> Finding:
     return Finding("ok", "it answers, and its settings fit")
 
 
+def check_dates(roster: Roster, peer: int) -> Finding | None:
+    """TLS refuses a certificate that is out of date like any other, so we look for ourselves."""
+    for whose, entry in (("its", roster.members[peer]), ("our", roster.own)):
+        if problem := keys.out_of_date(entry.certificate):
+            why = f"{whose} certificate {problem}, by our clock; is a clock wrong?"
+            return Finding("certificate", why)
+    return None
+
+
 def _channel(handshake: Handshake, entry: Entry) -> grpc.Channel:
     assert entry.address
     roster = handshake.roster
@@ -134,7 +150,8 @@ def _channel(handshake: Handshake, entry: Entry) -> grpc.Channel:
         roster.own.certificate.public_bytes(keys.PEM),
     )
     target = f"dns:///{format_address(entry.address)}"
-    return grpc.secure_channel(target, credentials, OPTIONS + DIAL_OPTIONS)
+    options = [*OPTIONS, *DIAL_OPTIONS, *proxies.options(entry.address[0])]
+    return grpc.secure_channel(target, credentials, options)
 
 
 def _explain(error: Any, entry: Entry) -> Finding:
@@ -147,7 +164,6 @@ def _explain(error: Any, entry: Entry) -> Finding:
     details = (error.details() or "").lower().replace(entry.address[0], "")
     for pattern, step, why in CAUSES:
         if code == grpc.StatusCode.UNAVAILABLE and re.search(pattern, details):
-            proxied = any(map(os.environ.get, ("grpc_proxy", "https_proxy", "http_proxy")))
-            note = "; an HTTP proxy is set here" if proxied and step in ("name", "port") else ""
+            note = proxies.note(entry.address[0]) if step in ("name", "port") else ""
             return Finding(step, why.format(address=address) + note)
     return Finding("port", f"the call to {address} ended with {code.name}")

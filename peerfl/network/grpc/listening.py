@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 from cryptography import x509
 
+from peerfl.config import Config
 from peerfl.errors import InputError
 from peerfl.network import keys
-from peerfl.network.addresses import Address, format_address
-from peerfl.network.grpc.dialing import METHOD, OPTIONS, SERVICE
+from peerfl.network.addresses import Address, bind_address, format_address, parse_address
+from peerfl.network.grpc.dialing import METHOD, NEVER, OPTIONS, SERVICE
 from peerfl.network.grpc.handshake import SECONDS
 from peerfl.network.members import Entry, Roster
 
@@ -25,8 +26,26 @@ LISTEN_OPTIONS = [
 ]
 
 
+def own_address(config: Config, roster: Roster) -> Address | None:
+    """Where this member listens, if it does."""
+    address = parse_address(config.listen) if config.listen else roster.own.address
+    return bind_address(address) if address else None
+
+
+def _stall_options(timeout: float) -> list[tuple[str, int]]:
+    """gRPC would drop a stalled connection after 20 s, however long the mesh is to wait.
+
+    The limit stays finite, so that the connections of vanished hosts are freed.
+    """
+    milliseconds = min(int(1000 * (2 * timeout + 20)), NEVER)
+    return [
+        ("grpc.keepalive_timeout_ms", milliseconds),
+        ("grpc.http2.settings_timeout", milliseconds),
+    ]
+
+
 class Listener:
-    def __init__(self, address: Address, roster: Roster, answer: Answer) -> None:
+    def __init__(self, address: Address, roster: Roster, answer: Answer, timeout: float) -> None:
         self._roster, self._answer = roster, answer
         self._listed = 0
         self._pool = ThreadPoolExecutor(MAX_CALLS)
@@ -34,7 +53,7 @@ class Listener:
         self._server = grpc.server(
             self._pool,
             [grpc.method_handlers_generic_handler(SERVICE, {METHOD: method})],
-            options=OPTIONS + LISTEN_OPTIONS,
+            options=OPTIONS + LISTEN_OPTIONS + _stall_options(timeout),
             maximum_concurrent_rpcs=MAX_CALLS,
         )
         credentials = grpc.dynamic_ssl_server_credentials(self._roots(), self._roots, True)

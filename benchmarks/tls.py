@@ -46,7 +46,7 @@ def measure(setup: Setup) -> Result:
         sender = context.Process(target=_send, args=(federation, bare_address, size, inbox))
         sender.start()
         try:
-            site = _meet(federation, RECEIVER)
+            site = meet(federation, RECEIVER)
             bare = partial(_pull_bare, _bare_channel(site.roster, bare_address), size)
             rivals = {"whole": partial(bare, b"whole"), "chunks": partial(bare, b"chunks")}
             rivals["peerfl"] = partial(_pull, site, orders, size)
@@ -65,7 +65,7 @@ def measure(setup: Setup) -> Result:
     return Result(rows, figures)
 
 
-def _meet(federation: Federation, rank: int) -> Sites:
+def meet(federation: Federation, rank: int) -> Sites:
     config = Config(**federation.options(rank), nodes=2, timeout=120)
     site = Sites(config, Handshake(Roster(config), Parameters({}), chunk_size(config)), None)
     site.meet(0, [1 - rank])
@@ -104,7 +104,7 @@ def _send(federation: Federation, bare_address: str, size: int, orders: Connecti
     model = _numbered(size)
     roster = Roster(Config(**federation.options(SENDER), nodes=2))
     server = _bare_server(roster, bare_address, model.numpy().tobytes())
-    site = _meet(federation, SENDER)
+    site = meet(federation, SENDER)
     while server:
         if (order := orders.recv()) < 0:
             model = _numbered(-order)

@@ -84,7 +84,7 @@ def _race(size: int, degree: int, turns: int) -> dict[str, float]:
     places, chunk, model = _places(2), chunk_size(4 * size, degree), torch.empty(size)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         federation = Federation(Path(folder))
-        federation.add(*free_addresses(1))
+        federation.add(free_addresses(1)[0])
         federation.add(None)
         inbox, orders = _SPAWN.Pipe(duplex=False)
         sender = _SPAWN.Process(target=_send, args=(federation, places[SENDER], size, chunk, inbox))

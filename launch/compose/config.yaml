@@ -5,5 +5,6 @@ byzantine: 0.34
 threads: 1
 timeout: 60
 restarts: 2
-# Only the nodes are on their network. PEERFL_SECRET is used all the same if it is set.
+# Only the nodes are on their network, so its links are plain. On a shared one, remove this line
+# and set PEERFL_SECRET.
 insecure: true

@@ -122,7 +122,7 @@ class Network(BaseModel):
     rank: int | None = option(None, "Which line of --peers this node is, from 0.", ge=0)
     run_id: str | None = option(None, "A name that all nodes of the run share.", max_length=100)
     secret_file: Path | None = option(None, "File with the members' secret; or set PEERFL_SECRET.")
-    insecure: bool = option(False, "Listen beyond loopback without a secret.")
+    insecure: bool = option(False, "Need no secret, and send in the clear between hosts.")
     members: Path | None = option(None, "The members file, for gRPC with mutual TLS.")
     key: Path | None = option(None, "This site's private key, from `peerfl keygen`.")
     listen: str | None = option(None, "HOST:PORT to bind, if not our address in --members.")

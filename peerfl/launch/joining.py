@@ -63,7 +63,7 @@ def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Co
 def _gather_member(
     file: Path | None, options: Mapping[str, Any], given: dict[str, Any], defaults: dict[str, Any]
 ) -> Config:
-    require("--members", "sites", "cryptography", "grpc")
+    require("--members", "sites", "grpc")
     from peerfl.network.members import Roster, read_members
 
     path = Path(str(given["members"]))

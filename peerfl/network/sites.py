@@ -16,8 +16,8 @@ from peerfl.config import Config
 from peerfl.errors import InputError, PeerflError, Revoked
 from peerfl.learning.flat import FlatModel
 from peerfl.network.addresses import format_address
+from peerfl.network.frames import Goodbye
 from peerfl.network.grpc.connector import GrpcChannel
-from peerfl.network.grpc.frames import Goodbye
 from peerfl.network.grpc.handshake import Handshake, chunk_size
 from peerfl.network.members import Roster
 from peerfl.network.mesh import Mesh

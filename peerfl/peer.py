@@ -229,7 +229,8 @@ class Peer:
 
     def _close_at_exit(self) -> None:
         """After an uncaught exception nobody is waited for: NCCL's barrier would never end."""
-        self.__exit__(type(sys.last_value) if hasattr(sys, "last_value") else None)
+        error = getattr(sys, "last_value", None)
+        self.__exit__(None if error is None else type(error))
 
     def close(self, linger: bool = True) -> None:
         if self._resources is None:

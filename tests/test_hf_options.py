@@ -95,6 +95,14 @@ def _scenarios(rank, options):
     trainer, _ = make("resume", guarded, kind=Half, **by_steps | {"max_steps": 16})
     trainer.train(resume_from_checkpoint=True)
 
+    trainer, callback = make("again", kind=Hungry, max_steps=16, save_steps=4)
+    trainer.model.patience = 13
+    with pytest.raises(RuntimeError, match="out of memory"):
+        trainer.train()
+    trainer.model.patience = 100
+    trainer.train(resume_from_checkpoint=f"{root}/again/{rank}/checkpoint-4")
+    (root / f"again-{rank}").write_text(json.dumps([trainer.state.global_step, callback.records]))
+
     kind = Hungry if rank else Classifier
     trainer, _ = make("auto", kind=kind, num_train_epochs=4, auto_find_batch_size=True)
     trainer.train()
@@ -146,6 +154,15 @@ def test_a_resume_goes_on_exactly_in_the_same_folder(trained, rank):
     assert [record["round"] for record in found] == [0, 1, 2, 3]
     assert [record["neighbours"] for record in found[:3]] == whole
     assert summary(root / "resume" / "out")["status"] == "complete"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_trainer_that_failed_resumes_and_takes_all_its_steps(trained, rank):
+    """From a checkpoint that lies two rounds back."""
+    steps, found = json.loads((trained[0] / f"again-{rank}").read_text())
+    assert steps == 16 and found == records(trained[0] / "again" / "out", rank)
+    assert [record["mixed"] for record in found] == [[1 - rank]] * 4
 
 
 @pytest.mark.slow

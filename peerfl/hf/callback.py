@@ -46,6 +46,7 @@ class PeerCallback(TrainerCallback):
         self.steps_per_round, self.records = steps_per_round, list[Record]()
         self._file, self._score, self._options = config, score, options
         self._initial: dict[str, Tensor] | None = None
+        self._batch_size: int | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._initial = _trainable(parts["model"])
@@ -57,7 +58,10 @@ class PeerCallback(TrainerCallback):
                 "the Trainer itself inside `with peerfl.hf.own_process():`"
             )
         model, loader = parts["model"], parts["train_dataloader"]
-        if hasattr(self, "peer") and self.peer.is_open and self.peer.model is model:
+        size = getattr(loader, "total_batch_size", None)
+        resumes = state.global_step > 0 and size == self._batch_size
+        self._batch_size = size
+        if hasattr(self, "peer") and self.peer.is_open and self.peer.model is model and not resumes:
             # `auto_find_batch_size` starts again from the weights as they are, and so do we.
             self.peer.conclude()
             self._schedule = self._schedule.stretched(state.max_steps)
@@ -87,6 +91,7 @@ class PeerCallback(TrainerCallback):
         if self._initial is None:
             raise InputError("to resume, pass the PeerCallback in the Trainer's callbacks=")
         done = self._schedule.rounds_after(state.global_step) + saved.lead
+        self.records[:] = [record for record in self.records if record["round"] < done]
         trained = _trainable(model)
         # The neighbours know the model by its initial weights, which the resume has replaced.
         model.load_state_dict(self._initial, strict=False)

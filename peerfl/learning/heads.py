@@ -1,5 +1,6 @@
 """A classifier's output layer: which label each row stands for, and a regression's units."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import nn
 
 from peerfl.data.files.cells import key
 from peerfl.data.files.schema import Number
+
+_OFFSET = re.compile(r" [-+] [\d.e+-]+$")  # as `centred_label` writes it
 
 
 def output_layer(model: Any) -> tuple[str, nn.Linear]:
@@ -26,8 +29,15 @@ def known_rows(labels: Sequence[str], stored: Mapping[int, str]) -> dict[int, in
         return {}
     # A checkpoint that was trained on the classes 0, 1, ... calls them LABEL_0, LABEL_1, ...
     rows = {key(str(name).removeprefix("LABEL_")): row for row, name in stored.items()}
+    if len(stored) == 1:
+        rows[key(_OFFSET.sub("", str(stored[0])))] = 0
     rows |= {key(str(name)): row for row, name in stored.items()}
     return {i: rows[key(label)] for i, label in enumerate(labels) if key(label) in rows}
+
+
+def centred_label(target: Number) -> str:
+    """What a head without a bias predicts, such as "stars - 500"."""
+    return f"{target.name} {'-' if target.mean > 0 else '+'} {abs(target.mean):.15g}"
 
 
 @torch.no_grad()

@@ -106,16 +106,21 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], path: Path) -> No
     model.load_state_dict(weights, strict=False)
 
 
-def _in_own_units(model: nn.Module, schema: Schema) -> Schema:
-    """Folds a regression's scaling into its last layer, since `pipeline` reads no schema."""
+def _in_own_units(model: Any, schema: Schema) -> Schema:
+    """Folds a regression's scaling into its last layer, since `pipeline` reads no schema.
+
+    transformers has no place for the mean in a head without a bias, so there the label names it.
+    """
     if not isinstance(target := schema.target, Number):
         return schema
     _, last = heads.output_layer(model)
     heads.to_own_units(last, target)
-    if last.bias is None:
+    if last.bias is None and target.mean:
+        label = heads.centred_label(target)
+        model.config.id2label, model.config.label2id = {0: label}, {label: 0}
         log.warning(
-            f"this model's head has no bias, so add {target.mean:g} to its output; "
-            "`peerfl predict` does"
+            f"this model's head has no bias, so its output is labelled {label!r}: "
+            f"add {target.mean:.15g} to its output, as `peerfl predict` does"
         )
     rest = Number(name=target.name, mean=target.mean if last.bias is None else 0, std=1)
     return schema.model_copy(update={"target": rest})

@@ -88,6 +88,18 @@ def test_a_regression_goes_on_in_its_own_units(tmp_path, family):
     assert after == pytest.approx(before, abs=0.01)
 
 
+@pytest.mark.parametrize(("sign", "lora"), [(1, None), (-1, 2)])
+def test_the_label_of_a_head_without_a_bias_says_what_it_predicts(tmp_path, sign, lora):
+    rows = [row | {"stars": sign * row["stars"]} for row in texts(16)]
+    train(tmp_path, checkpoint(tmp_path / "base"), target="stars", rows=rows, lora=lora)
+    for answer, row in zip(chances(tmp_path), predictions(tmp_path), strict=True):
+        ((label, score),) = answer.items()
+        name, offset = label.split(maxsplit=1)
+        assert name == "stars"
+        stated = float(row["prediction"]) + float(offset.replace(" ", ""))
+        assert score == pytest.approx(stated, abs=1e-3)
+
+
 def test_training_on_from_adapters_asks_for_a_merge(tmp_path):
     base = checkpoint(tmp_path / "base", head="ForCausalLM")
     for target in ("label", None):

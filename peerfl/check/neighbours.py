@@ -8,6 +8,7 @@ from contextlib import suppress
 import grpc
 
 from peerfl.config import Config
+from peerfl.defense import needs
 from peerfl.learning.sources import make_flat, make_model
 from peerfl.network.grpc.connector import UNREACHED
 from peerfl.network.grpc.dialing import CHECKING, deadline, probe
@@ -15,6 +16,7 @@ from peerfl.network.grpc.handshake import Finding, Refused, is_check
 from peerfl.network.grpc.listening import Listener, own_address
 from peerfl.network.members import Entry, Roster
 from peerfl.network.sites import make_handshake
+from peerfl.node.member import make_rule
 
 RETRY_SECONDS = 0.5
 MAX_AT_ONCE = 64
@@ -25,6 +27,7 @@ CALLED = Finding("ok", "it has called us, and its settings fit")
 class Survey:
     def __init__(self, config: Config) -> None:
         self.roster = roster = Roster(config)
+        needs.require_enough_models(make_rule(config), config, roster.topology)
         self.address, self._timeout = own_address(config, roster), config.timeout
         # A new model, for the handshake compares the initial weights.
         flat = make_flat(config, make_model(config, roster.rank), "cpu")

@@ -10,6 +10,7 @@ from peerfl.defense.rules.radius import Balance, SketchGuard
 from peerfl.defense.sliced.mixers import Mean, WithinRadius
 from peerfl.defense.sliced.trusted import Trusted
 from peerfl.errors import InputError
+from peerfl.topology import Topology
 
 # Settings that only some rules honour, each with the values that ask nothing of a rule.
 OPTIONAL: dict[str, tuple[object, ...]] = {
@@ -39,8 +40,7 @@ def check(rule: Rule, config: Config, has_judge: bool = True) -> None:
         raise InputError(
             f"--rule {config.rule} cannot honour --max-pulls 1: of two models it always keeps ours"
         )
-    if config.max_pulls or config.expects_real_attackers:
-        _require_enough_models(rule, config)
+    require_enough_models(rule, config)
     if config.budget:
         mixer_for(rule, config)
     if config.bits and not rule.uses_sketches:
@@ -48,9 +48,14 @@ def check(rule: Rule, config: Config, has_judge: bool = True) -> None:
         raise InputError(f"--rule {config.rule} swaps no sketches, which {option} needs")
 
 
-def _require_enough_models(rule: Rule, config: Config) -> None:
-    """Otherwise the node would never mix."""
-    for degree in safety.degrees(config):
+def require_enough_models(rule: Rule, config: Config, topology: Topology | None = None) -> None:
+    """Refuses a node that would never mix.
+
+    A roster's `topology` lacks the edges of revoked members, and between those with no address.
+    """
+    if not (config.max_pulls or config.expects_real_attackers):
+        return
+    for degree in safety.degrees(config, topology):
         pulls = degree if rule.chooses_on_sketches else min(degree, config.max_pulls or degree)
         fewest = rule.fewest_models(degree)
         if not rule.is_enough(pulls, degree):

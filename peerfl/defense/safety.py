@@ -55,9 +55,9 @@ def _require_whole_models_to_compare(config: Config) -> None:
         )
 
 
-def degrees(config: Config) -> list[int]:
+def degrees(config: Config, topology: Topology | None = None) -> list[int]:
     """The most neighbours in a round: of our node, or else of each node that has any."""
-    topology = Topology.of(config)
+    topology = topology or Topology.of(config)
     rounds = min(config.rounds, ROUNDS_SAMPLED) if topology.probability < 1 else 1
     most = np.max([topology.adjacency(round).sum(axis=1) for round in range(rounds)], axis=0)
     return sorted(set((most if config.rank is None else most[[config.rank]]).tolist()) - {0})

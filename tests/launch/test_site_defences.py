@@ -89,6 +89,18 @@ def test_a_site_with_too_few_neighbours_for_its_rule_is_refused(bench, rule):
     assert "needs 3 models a round" in command("check", status=2, **options)
 
 
+@pytest.mark.parametrize("cause", ["revoked", "no address"])
+def test_members_that_cannot_be_linked_are_no_neighbours_for_a_rule(bench, cause):
+    """Three neighbours would do, but only the first is one."""
+    members, message = Members(bench), "which a degree of 1 does not give"
+    members.plan(4, hidden=(0, 2, 3) if cause == "no address" else ())
+    for row in members.rows[2:]:
+        row["revoked"] = cause == "revoked"
+    members.save()
+    options = members.options(0) | {"rule": "trimmed-mean", "assumed_byzantine": 0.34}
+    assert message in command("check", status=2, **options | OWN)
+
+
 def test_a_users_rule_that_asks_for_f_gets_no_silent_zero():
     network = Network(cluster(3), rule="tests.support.liars:Nearest")
     network.members[0].config = network.config.deployed()

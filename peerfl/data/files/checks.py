@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection
+from itertools import pairwise
 
 from peerfl.data.files import cells
 from peerfl.data.files.people import EMAIL, SAMPLE
@@ -62,6 +63,7 @@ def _likeness(column: Column) -> int:
 
 
 def _counts_up(table: Table) -> bool:
-    """Whether columns are named 0, 1, 2 or after successive years."""
+    """Whether columns are named 0, 1, 2, or after years in even steps."""
     numbers = [int(name) for name in table.columns if name.isdecimal()]
-    return len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+    steps = {after - before for before, after in pairwise(numbers)}
+    return steps == {1} or (len(numbers) > 2 and len(steps) == 1)

@@ -9,7 +9,15 @@ from typing import Literal
 import numpy as np
 
 from peerfl.data.files import cells
-from peerfl.data.files.people import EMAIL, MIN_PEOPLE, People, may_name_people, names_people
+from peerfl.data.files.people import (
+    EMAIL,
+    MIN_PEOPLE,
+    People,
+    are_names_or_codes,
+    holds_people,
+    may_name_people,
+    names_people,
+)
 from peerfl.data.files.schema import Category, Number, Schema
 from peerfl.data.files.table import Column, Table
 
@@ -105,10 +113,14 @@ def columns_that_list_people(schema: Schema) -> list[str]:
     return [
         column.name
         for column in schema.columns
-        if isinstance(column, Category)
-        and column.categories
-        and (
-            names_people(column.name, column.categories)
-            or any(map(EMAIL.search, column.categories))
-        )
+        if isinstance(column, Category) and column.categories and _lists_people(column)
     ]
+
+
+def _lists_people(column: Category) -> bool:
+    name, listed = column.name, column.categories
+    return (
+        holds_people(name, listed)
+        or (names_people(name, listed) and are_names_or_codes(listed))
+        or any(map(EMAIL.search, listed))
+    )

@@ -105,13 +105,17 @@ def _tame(scaled: np.ndarray) -> np.ndarray:
     return inside + np.sign(scaled) * np.log1p(np.abs(scaled - inside))
 
 
+def bucket(name: str, buckets: int) -> int:
+    """Where a value that the schema does not list goes, by its key."""
+    return zlib.crc32(name.encode()) % buckets
+
+
 def _slots(column: Category) -> Callable[[str], int]:
     known = dict.fromkeys(cells.GAPS, 0)
     known |= {cells.key(name): slot for slot, name in enumerate(column.categories, 1)}
 
     def slot(cell: str) -> int:
         name = cells.key(cell)
-        bucket = zlib.crc32(name.encode()) % column.buckets
-        return known.get(name, 1 + len(column.categories) + bucket)
+        return known.get(name, 1 + len(column.categories) + bucket(name, column.buckets))
 
     return slot

@@ -176,9 +176,19 @@ def _category(column: Column, shown: Disclosure) -> Category:
     filled = _filled(column)
     listed = shown.common_values(column, _spellings(filled)[:MAX_CATEGORIES])
     repeated = {cells.key(cell) for cell, count in filled.items() if count > 1}
-    needed = BUCKETS_PER_VALUE * (len(repeated - set(map(cells.key, listed))) - 1)
-    buckets = next((count for count in BUCKETS if count >= needed), BUCKETS[-1])
+    buckets = _buckets(repeated - set(map(cells.key, listed)))
     return Category(name=column.name, categories=_in_order(listed), buckets=buckets)
+
+
+def _buckets(withheld: set[str]) -> int:
+    """A few values never share one, since the model would lose much of their column."""
+
+    def suffices(count: int) -> bool:
+        apart = len({encoding.bucket(name, count) for name in withheld}) == len(withheld)
+        roomy = count >= BUCKETS_PER_VALUE * (len(withheld) - 1)
+        return roomy and (apart or len(withheld) >= 2 * MIN_PEOPLE)
+
+    return next(filter(suffices, BUCKETS), BUCKETS[-1])
 
 
 def _feature(table: Table, column: Column, shown: Disclosure) -> Number | Category | Ignored:

@@ -5,7 +5,7 @@ the lowest count is taken.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Self
 
 import numpy as np
@@ -18,13 +18,14 @@ MANY = 20  # distinct values, above which a column could tell people apart under
 SAMPLE = 200  # distinct values, which show what a column's cells look like
 
 EMAIL = re.compile(r"[^\s@]@[\w-]+\.\w")
-_PERSON = (
-    "patient|person|customer|client|user|member|participant|respondent|employee|student"
-    "|donor|author|owner|account|contact|doctor"
-)
+_HUMAN = "patient|person|participant|respondent|employee|student|donor"
+_PARTY = "customer|client|user|member|author|owner|account|contact|doctor"  # or a site or firm
+_KEY = " ?(id|name|no|nr|number|code|key)"
+# A column of such a name holds people, however few they are.
+_HUMAN_NAME = re.compile(rf"(.* )?(({_HUMAN}){_KEY}|(first|last|sur) ?name|subject ?id|ssn|mrn)")
 _PERSONAL_NAME = re.compile(
-    rf"(.* )?(({_PERSON})( ?(id|name|no|nr|number|code|key))?|(first|last|full|sur|nick) ?name"
-    r"|subject ?id|e ?mail|(tele)?phone( number)?|address|ssn|mrn|iban|login)|name|[pu]?id"
+    rf"{_HUMAN_NAME.pattern}|(.* )?({_HUMAN}|({_PARTY})({_KEY})?|(full|nick) ?name"
+    r"|e ?mail|(tele)?phone( number)?|address|iban|login)|name|[pu]?id"
 )
 _IDENTIFIER_NAME = re.compile(r"(.* )?(id|uuid|name)")
 _NAME_OR_CODE = re.compile(r"[^\W\d_a-z][^\W\dA-Z]+,? [^\W\d_a-z]\D+|[^\W\d]\S*\d\d\S*")
@@ -51,12 +52,23 @@ def names_people(name: str, values: Iterable[str]) -> bool:
     return bool(named) or are_emails(values)
 
 
+def holds_people(name: str, values: Collection[str]) -> bool:
+    """As `names_people`, but a column `customer` with two or three values holds kinds."""
+    if _HUMAN_NAME.fullmatch(_words(name)):
+        return True
+    return (len(values) >= MIN_PEOPLE or are_emails(values)) and names_people(name, values)
+
+
+def are_names_or_codes(values: Iterable[str]) -> bool:
+    return _mostly(values, _NAME_OR_CODE.fullmatch)
+
+
 def may_name_people(column: Column) -> bool:
     """As `names_people`, or it holds what looks like full names or codes."""
     return (
         names_people(column.name, column.values)
         or bool(_IDENTIFIER_NAME.fullmatch(_words(column.name)))
-        or _mostly(column.values[:SAMPLE], _NAME_OR_CODE.fullmatch)
+        or are_names_or_codes(column.values[:SAMPLE])
     )
 
 
@@ -66,9 +78,8 @@ class People:
     def __init__(self, table: Table, columns: Iterable[Column]) -> None:
         self._columns = list(columns)
         # For each column and row, a number that one person's rows share.
-        rows = np.arange(len(table), dtype=np.int32)
-        self._ids = np.stack([*map(_person_ids, self._columns), rows])
-        self._named = [i for i, column in enumerate(self._columns) if _holds_names(column)]
+        self._ids = np.stack([*map(_person_ids, self._columns), _row_ids(table)])
+        self._named = [i for i, column in enumerate(self._columns) if _holds_names(column)] + [-1]
 
     @classmethod
     def of(cls, table: Table) -> Self:
@@ -83,7 +94,8 @@ class People:
         def counts(column: Column) -> bool:
             many = len(column.values) > max(MANY, 2 * MIN_PEOPLE * len(target.values))
             measured = _mostly(column.values[:SAMPLE], cells.looks_measured)
-            return _is_personal(column) or (many and (may_name_people(column) or not measured))
+            personal = holds_people(column.name, column.values)
+            return personal or (many and (may_name_people(column) or not measured))
 
         return cls(table, filter(counts, table.columns.values()))
 
@@ -113,16 +125,34 @@ class People:
         return 1 / repeats
 
 
-def _is_personal(column: Column) -> bool:
-    """A column `customer` with two or three values holds kinds of customer."""
-    enough = len(column.values) >= MIN_PEOPLE or are_emails(column.values)
-    return enough and names_people(column.name, column.values)
-
-
 def _holds_names(column: Column) -> bool:
-    return _is_personal(column) or (
+    return holds_people(column.name, column.values) or (
         len(column.values) >= 2 * MIN_PEOPLE and may_name_people(column)
     )
+
+
+def _row_ids(table: Table) -> np.ndarray:
+    """Each row's own number, unless one person has most of the rows.
+
+    A word that most rows share is usually a default. With the same number beside it every time,
+    such as an age, it is taken for a name.
+    """
+    ids, usual = np.arange(len(table), dtype=np.int32), list(_usual_values(table))
+    numbers = [rows for value, rows in usual if cells.looks_measured(value)]
+    for value, rows in usual:
+        if not cells.looks_measured(value) and any(same[rows].all() for same in numbers):
+            ids[rows] = rows.argmax()
+    return ids
+
+
+def _usual_values(table: Table) -> Iterator[tuple[str, np.ndarray]]:
+    """Each value that most rows have in a column with several others, and a mask of its rows."""
+    for column in table.columns.values():
+        counts = np.bincount(column.codes)
+        value = column.values[counts.argmax()]
+        blank = cells.is_gap(value) or cells.key(value) == "0"
+        if len(counts) > MIN_PEOPLE and 2 * counts.max() > len(table) and not blank:
+            yield value, column.codes == counts.argmax()
 
 
 def _person_ids(column: Column) -> np.ndarray:

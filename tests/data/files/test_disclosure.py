@@ -78,16 +78,30 @@ def visits(seed, secret):
     return rows, canaries
 
 
-@pytest.mark.parametrize("seed", range(24))
+# In the last two, one person has most of the rows, under a name that does not look like one.
+@pytest.mark.parametrize("seed", [*range(24), 59, 119])
 def test_the_schema_is_the_same_whatever_a_few_people_hold(tmp_path, seed):
     options = [["--target", "risk"], ["--target", "cost"], [], ["--categories", "donation"]]
     (rows, canaries), (others, _) = visits(seed, 1), visits(seed, 2)
-    schema = schema_of(tmp_path, rows, *options[seed // 6])
-    assert schema == schema_of(tmp_path, others, *options[seed // 6])
+    schema = schema_of(tmp_path, rows, *options[seed // 6 % 4])
+    assert schema == schema_of(tmp_path, others, *options[seed // 6 % 4])
     assert not [each for each in canaries if each in json.dumps(schema).lower()]
     assert column(schema, "ward")["categories"] == ["east", "west"]
     assert column(schema, "height")["mean"] == pytest.approx(170, abs=10)
     assert column(schema, "income")["mean"] == pytest.approx(3000, abs=500)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_rows_of_under_five_patients_show_nothing(tmp_path, count):
+    people = [("rabies", 71_000), ("flu", 38_000), ("gout", 52_000)][:count]
+    rows = [
+        {"patient_id": i + 1, "illness": illness, "pay": pay, "y": visit % 2}
+        for i, (illness, pay) in enumerate(people)
+        for visit in range(30)
+    ]
+    schema = schema_of(tmp_path, rows, "--target", "y")
+    assert column(schema, "illness")["categories"] == []
+    assert (column(schema, "pay")["mean"], column(schema, "pay")["std"]) == (0, 1)
 
 
 def test_neither_a_run_nor_its_export_holds_a_canary(tmp_path):
@@ -114,6 +128,25 @@ def test_a_run_whose_schema_lists_people_exports_only_by_force(tmp_path):
     assert not to.exists()
     command("export", run, "--to", to, "--force")
     assert json.loads((to / "schema.json").read_text()) == schema
+
+
+@pytest.mark.parametrize(
+    ("name", "listed", "status"),
+    [
+        ("contact", ["cellular", "telephone", "unknown"], 0),
+        ("doctor", ["Ann Lee", "Bo Li"], 2),
+        ("last_name", ["lee", "li"], 2),
+    ],
+)
+def test_a_few_kinds_of_contact_are_not_people(tmp_path, name, listed, status):
+    rows = [row | {name: listed[i % 2]} for i, row in enumerate(patients(60))]
+    schema = schema_of(tmp_path, rows, "--target", "risk", "--classes", "low,mild,high")
+    column(schema, name)["categories"] = listed
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    files = {"dataset": str(tmp_path / "t.csv"), "schema": tmp_path / "schema.json"}
+    run = peerfl.simulate(**files, out=tmp_path / "run", **BRIEF).out
+    said = command("export", run, "--to", tmp_path / "model", status=status)
+    assert ("lists people" in said) == bool(status)
 
 
 @pytest.mark.parametrize("count", [20, 150, 600])
@@ -180,6 +213,12 @@ def test_values_that_the_schema_withholds_are_still_learnt(tmp_path):
     assert towns[0]["town"] not in (tmp_path / "model" / "schema.json").read_text()
 
 
+def test_a_few_withheld_values_never_share_a_bucket(tmp_path):
+    """The checksums of these two are equal modulo 61."""
+    cities = [{"city": "San Francisco", "y": "a"}, {"city": "El Paso", "y": "b"}]
+    assert answers(tmp_path, cities * 50, cities) == ["a", "b"]
+
+
 @pytest.mark.parametrize("options", [[], ["--target", "churn"]])
 def test_the_unnamed_index_of_a_data_frame_leaves_its_header_alone(tmp_path, options):
     rows = [{"": i, "age": 20 + i, "churn": "stay" if i % 7 else "churn"} for i in range(70)]
@@ -198,7 +237,7 @@ def test_a_row_of_data_is_not_published_as_the_header(tmp_path, line, options):
     assert "look like data" in command("schema", tmp_path / "t.csv", *options, status=2)
 
 
-@pytest.mark.parametrize("header", ["0,1,2", "2019,2020,total", "spam,size,7"])
+@pytest.mark.parametrize("header", ["0,1,2", "2019,2020,total", "1990,2000,2010", "spam,size,7"])
 def test_a_header_may_hold_numbers(tmp_path, header):
     first = ["spam", "ham"] if header.startswith("spam") else [3.5, 4.5]
     lines = [f"{first[i % 2]},{i},{i * 3}" for i in range(40)]

@@ -135,11 +135,13 @@ def conclude(out: Path) -> int:
     summary = write_summary(out)
     report = write_report(out)
     echo("\n".join(_closing_lines(summary, attackers_are_known(settings.load(out), out))))
-    if summary["status"] not in ("failed", "diverged"):
+    if (status := summary["status"]) == "stopped":  # another node was, not this command
+        status = "degraded" if any(each.finished for each in NodeFolder.all_in(out)) else "failed"
+    if status not in ("failed", "diverged"):
         echo(f"Models: {out / 'node-*' / 'model.safetensors'}\nReport: {report}")
     elif any(failure.exit_status == InputError.exit_status for failure in causes):
         return InputError.exit_status
-    return EXIT_STATUS[summary["status"]]
+    return EXIT_STATUS[status]
 
 
 def _closing_lines(summary: Summary, known: bool) -> Iterator[str]:

@@ -11,14 +11,7 @@ from peerfl.launch.control import Launch
 from peerfl.launch.joining import share_of_host
 from peerfl.learning.sources import make_flat, make_model, make_shards
 from peerfl.network.addresses import Place
-from peerfl.network.transport import (
-    Transport,
-    carry_out,
-    connect,
-    rejoin,
-    skip_if_behind,
-    topology_of,
-)
+from peerfl.network.transport import Transport, carry_out, connect, rejoin, skip_if_behind
 from peerfl.node import machine
 from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.member import make_rule
@@ -37,16 +30,9 @@ def work(config: Config, place: Place, folder: NodeFolder) -> None:
     if speaks:
         announce(config, len(flat.parameters), folder)
     store = NodeStore(config, folder, durable=True)
-    if config.backend != "nccl" and _has_no_round_left(store):
-        # It opens no link, or a neighbour that resumes would catch it on some days only.
-        node = Node(config, rank, flat, make_shards(config, [rank])[0], topology_of(config), store)
-        DataChecksum(config).check([folder])
-        resume_together([node])
-        carry_on(config, folder)
-        node.export()
-        return
+    is_done = config.resume and _has_no_round_left(store)
     # Linked before the data loads, so that the neighbours know a slow start from a death.
-    transport, topology = connect(config, place, flat, folder)
+    transport, topology = connect(config, place, flat, folder, is_done)
     try:
         node = Node(config, rank, flat, make_shards(config, [rank])[0], topology, store)
         if speaks:
@@ -62,9 +48,9 @@ def work(config: Config, place: Place, folder: NodeFolder) -> None:
 
 def _has_no_round_left(store: NodeStore) -> bool:
     config, folder = store.config, store.folder
-    if config.total_rounds in folder.checkpoints():
-        return store.latest()[0] == config.total_rounds
-    return not extended_nodes(config, folder.path.parent) and folder.finished
+    if folder.finished and folder.model.exists():  # perhaps without any checkpoint
+        return not extended_nodes(config, folder.path.parent)
+    return store.has_last_round()
 
 
 def live(node: Node, transport: Transport) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from peerfl.config import Config
 from peerfl.learning.flat import FlatModel
@@ -41,10 +41,27 @@ class Transport(Protocol):
         """With `linger`, first lets the neighbours receive what we sent."""
 
 
+class Unlinked:
+    """For a resumed node with no round left, whose links a neighbour would catch only by luck."""
+
+    def starting_round(self, ours: int) -> int:
+        return ours
+
+    def close(self, linger: bool) -> None:
+        pass
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise RuntimeError("a node with no round left has no links")
+
+    require_link = should_skip = meet = prelude = carry = leave = _refuse
+
+
 def connect(
-    config: Config, place: Place, flat: FlatModel, folder: NodeFolder | None
+    config: Config, place: Place, flat: FlatModel, folder: NodeFolder | None, is_done: bool = False
 ) -> tuple[Transport, Topology]:
     """Under --members, the graph that it returns follows the members file."""
+    if is_done and config.backend != "nccl":  # whose group needs every node
+        return Unlinked(), _topology_of(config)
     if config.members:
         from peerfl.network.members import Roster
         from peerfl.network.sites import Sites, make_handshake
@@ -61,7 +78,7 @@ def connect(
     return Mesh(config, place.rank, channel, contacts), topology
 
 
-def topology_of(config: Config) -> Topology:
+def _topology_of(config: Config) -> Topology:
     if config.members:
         from peerfl.network.members import Roster
 

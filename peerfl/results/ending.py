@@ -11,9 +11,10 @@ IN_A_ROW = 2  # one round alone is what a neighbour's resume may cost
 
 
 class Ending:
-    def __init__(self, config: Config, records: Iterable[Record] = ()) -> None:
-        self._attackers, self._training_rounds = config.attackers, config.rounds
-        self._met = self._poisoned = False
+    def __init__(self, config: Config, records: Iterable[Record] = (), since: int = 0) -> None:
+        """The rounds before `since` count only for whether an attacker was the cause."""
+        self._attackers, self._training_rounds, self._since = config.attackers, config.rounds, since
+        self._met = self._poisoned = self._ever_undone = False
         self._trained = self._undone = 0
         self._alone = self._diverging = 0  # rounds in a row
         for record in records:
@@ -25,6 +26,11 @@ class Ending:
         return cls(config, islice(folder.records(), folder.model_rounds))
 
     def add(self, record: Record) -> None:
+        self._ever_undone |= record["diverged"]
+        if not self._ever_undone and self._attackers.intersection(record["mixed"]):
+            self._poisoned = True
+        if record["round"] < self._since:
+            return
         if any(entry["verdict"] != "absent" for entry in record["neighbours"].values()):
             self._met, self._alone = True, 0
         elif record["neighbours"] or record["skipped"]:
@@ -33,8 +39,6 @@ class Ending:
             self._trained += 1
             self._undone += record["diverged"]
             self._diverging = self._diverging + 1 if record["diverged"] else 0
-        if not self._undone and self._attackers.intersection(record["mixed"]):
-            self._poisoned = True
 
     @property
     def always_alone(self) -> bool:

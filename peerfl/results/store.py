@@ -52,7 +52,8 @@ class NodeStore:
         earlier, replaces = folder.model_rounds, folder.model.exists() and not folder.finished
         # A run that went back to an earlier checkpoint adds no rounds, and is judged as a whole.
         since = earlier if earlier < self.config.total_rounds else 0
-        if replaces and (flaw := Ending(self.config, islice(folder.records(), since, None)).flaw):
+        replaces &= folder.rank not in self.config.attackers  # whose model nobody relies on
+        if replaces and (flaw := Ending(self.config, folder.records(), since).flaw):
             self._write(aside := folder.path / "set-aside.safetensors", state, metadata)
             message = (
                 f"since it was resumed, {flaw}. So {folder.model} is still the model of round "
@@ -120,6 +121,11 @@ class NodeStore:
                 "or delete them to train this node from the start"
             )
         return 0, {}, ""
+
+    def has_last_round(self) -> bool:
+        """Whether there is a sound checkpoint of it."""
+        rounds = self.config.total_rounds
+        return rounds in self.folder.checkpoints() and self.latest()[0] == rounds
 
     def recover(self, at_most: int | None = None) -> tuple[int, State]:
         done, state, line = self.latest(at_most)

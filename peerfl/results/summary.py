@@ -21,7 +21,6 @@ EXIT_STATUS = {
     "failed": 1,
     "diverged": 1,
     "degraded": 3,
-    "stopped": 130,
 }
 
 

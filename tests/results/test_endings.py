@@ -1,11 +1,14 @@
 """A run that went wrong says so, and its model is not shipped by accident."""
 
 import json
+import os
+import signal
 
 import numpy as np
 import pytest
 
-from tests.support.harness import flags, summary, until
+from peerfl.results.folder import NodeFolder
+from tests.support.harness import fault, flags, outcome, summary, until
 from tests.support.sites import Members
 from tests.support.tables import command, patients, write_csv
 
@@ -42,6 +45,30 @@ def test_a_collapse_under_a_simulated_attack_is_a_result(tmp_path):
         *flags(**IMAGES | threat | {"model": "tiny"}, attack_scale=1e3, rounds=4, out=tmp_path),
     )
     assert summary(tmp_path)["status"] == "complete" and summary(tmp_path)["diverged_nodes"]
+    command("simulate", "--resume", "--out", tmp_path, "--rounds", 8)
+    assert summary(tmp_path)["status"] == "complete" and not list(tmp_path.glob("*/set-aside*"))
+
+
+def test_a_node_that_finishes_beside_a_stopped_one_does_not_claim_a_ctrl_c(bench):
+    bench.plan(3, rounds=3, timeout=2)
+    bench.schedule(fault(2, 1, "train", "never"))
+    bench.start()
+    until(bench.fired)
+    os.kill(bench.nodes[2].pid, signal.SIGINT)
+    statuses = bench.finish()
+    assert statuses.pop(2) == 130 and max(statuses.values()) == 3
+    assert summary(bench.out)["stopped_nodes"] == [2]
+
+
+def test_a_run_whose_weights_were_discarded_is_trained_again(bench):
+    bench.plan(2, rounds=2)
+    bench.start()
+    assert bench.finish() == {0: 0, 1: 0}
+    before = outcome(bench.out, 2)
+    for folder in NodeFolder.all_in(bench.out):
+        folder.discard_weights()  # as a sweep does
+    bench.start(resume=True)
+    assert bench.finish() == {0: 0, 1: 0} and outcome(bench.out, 2) == before
 
 
 def test_a_sound_export_records_the_status(tmp_path):

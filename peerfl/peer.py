@@ -84,7 +84,7 @@ class Peer:
             folder = self._store.folder if self._store else None
             announce(self.config, len(flat.parameters), folder)
             announce_gaps(perturbed, folder)
-            self._transport, topology = connect(self.config, place, flat, folder)
+            self._transport, topology = connect(self.config, place, flat, folder, self._is_done())
             with ExitStack() as on_failure:
                 on_failure.callback(self._transport.close, linger=False)
                 self._member = Member(
@@ -138,6 +138,10 @@ class Peer:
             raise InputError(f"{folder.path} already holds a run; choose another out=")
         resources.enter_context(enter(self._stored_config, folder))
         return NodeStore(self.config, folder)
+
+    def _is_done(self) -> bool:
+        """Whether it is resumed after its last round."""
+        return self.config.resume and self._store is not None and self._store.has_last_round()
 
     def _rejoin(self) -> None:
         if self._store and self.config.resume:

@@ -1,6 +1,7 @@
 """What a Peer refuses, and what its run folder says."""
 
 import json
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -128,6 +129,21 @@ def test_a_member_that_starts_again_keeps_its_rule_and_its_files_settings(tmp_pa
         peer.mix()
     with peerfl.Peer(Net(2, 2), **options) as peer:
         assert (peer.round, peer.config.rule) == (1, "balance")
+
+
+@pytest.mark.slow
+def test_a_finished_member_that_is_resumed_gets_its_model_and_opens_no_link(tmp_path):
+    federation, port = Federation(tmp_path), free_port()
+    federation.add(f"127.0.0.1:{port}")
+    options = federation.options(0) | {"rule": "balance", "out": tmp_path / "out"}
+    trained, fresh = Net(2, 2), Net(2, 2)
+    out = train(trained, **options)
+    with peerfl.Peer(fresh, resume=True, **options) as peer:
+        assert not list(peer.rounds())
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port)).close()
+    torch.testing.assert_close(fresh.state_dict(), trained.state_dict())
+    assert summary(out)["status"] == "complete"
 
 
 def test_another_kind_of_device_is_refused_by_name(alone):

@@ -43,13 +43,15 @@ class TrainerPeer(Peer):
             return joining.gather(file, options | {"resume": True}, for_script=True)
         return config
 
+    def _is_done(self) -> bool:
+        return super()._is_done() if self._resumed is None else self._resumed >= self.config.rounds
+
     def _rejoin(self) -> None:
         """After a resume, the folder holds just the rounds of the Trainer's checkpoint."""
         if self._resumed is None:
             super()._rejoin()
             return
-        is_done = self._resumed >= self.config.rounds
-        self.round = done = self.config.total_rounds if is_done else self._resumed
+        self.round = done = self.config.total_rounds if self._is_done() else self._resumed
         if not self._store:
             self._transport.starting_round(done)
             return

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import NoReturn, Protocol
 
 from peerfl.config import Config
+from peerfl.defense import needs
 from peerfl.learning.flat import FlatModel
 from peerfl.network.addresses import Place
 from peerfl.network.gloo.connector import GlooChannel
@@ -12,7 +13,7 @@ from peerfl.network.gloo.encrypted import chunk_size
 from peerfl.network.mesh import Mesh
 from peerfl.network.nccl import Batched
 from peerfl.network.parameters import Parameters
-from peerfl.node.member import Member
+from peerfl.node.member import Member, make_rule
 from peerfl.protocol.exchange import Exchange, Step
 from peerfl.results.folder import NodeFolder
 from peerfl.topology import Topology
@@ -67,6 +68,7 @@ def connect(
         from peerfl.network.sites import Sites, make_handshake
 
         roster = Roster(config, folder)
+        needs.require_enough_models(make_rule(config), config, roster.topology)
         return Sites(config, make_handshake(config, roster, flat), folder), roster.topology
     topology = Topology.of(config)
     parameters = Parameters.of(config, flat, topology)

@@ -99,6 +99,8 @@ def test_members_that_cannot_be_linked_are_no_neighbours_for_a_rule(bench, cause
     members.save()
     options = members.options(0) | {"rule": "trimmed-mean", "assumed_byzantine": 0.34}
     assert message in command("check", status=2, **options | OWN)
+    with pytest.raises(peerfl.InputError, match=message):
+        peerfl.Peer(nn.Linear(2, 2), **options, max_wait=1)
 
 
 def test_a_users_rule_that_asks_for_f_gets_no_silent_zero():

@@ -1,10 +1,11 @@
-"""Five real members, of whom two lie, through an outage of the honest ones' links."""
+"""Real members, some of whom lie, through an outage of the honest ones' links and a late start."""
 
 from contextlib import ExitStack
+from statistics import fmean
 
 from peerfl import Config
 from scripts.relay import Relay
-from tests.support.harness import SCRIPTED, fault, until
+from tests.support.harness import SCRIPTED, fault, records, until
 from tests.support.sites import Members
 
 THREAT = {"attack": "zeros", "byzantine": 0.4}
@@ -48,3 +49,25 @@ def test_liars_who_kept_their_links_cannot_replace_the_honest_models(bench):
         assert all(each["verdict"] != "absent" for each in rounds[-1]["neighbours"].values())
         assert not any("caught_up_from" in record for record in rounds)
         assert max(record["loss"] for record in rounds[MENDED:]) < rounds[CUT]["loss"]
+
+
+def test_a_newcomer_comes_within_two_points_in_three_rounds_despite_a_liar(bench):
+    threat = {"attack": "zeros", "byzantine": 0.34}
+    (liar,) = Config(nodes=3, **threat).attackers
+    members = Members(bench)
+    job = {"dataset": "demo", "model": "mlp", "max_samples": 512, "rule": "peerguard"}
+    members.plan(3, rounds=10_000, **job)
+    for rank in range(3):
+        members.start(rank, out=bench.folder / str(rank), **threat if rank == liar else {})
+
+    def accuracies(rank):
+        return [record["accuracy"] for record in records(bench.folder / str(rank), rank)]
+
+    until(lambda: len(accuracies(0)) >= 12)
+    members.start(members.enrol(), out=bench.folder / "3")
+    until(lambda: sum(each is not None for each in accuracies(3)) > 3)
+    first = accuracies(3).count(None)
+    rounds = range(first, first + 3)
+    others = [fmean(accuracies(j)[r] for j in range(3) if j != liar) for r in rounds]
+    assert min(others) > 0.7
+    assert any(accuracies(3)[r] > mean - 0.02 for r, mean in zip(rounds, others, strict=True))

@@ -76,11 +76,17 @@ def _unseeded(rank, options):
 
 
 @pytest.mark.parametrize(("trainable", "named"), [(True, "initial"), (False, "frozen")])
-def test_other_weights_are_refused_unless_independent(bench, trainable, named):
+def test_other_weights_are_refused_unless_they_train_from_independent_starts(
+    bench, trainable, named
+):
     for error in together(bench, _unseeded, 2, trainable=trainable):
         assert isinstance(error, peerfl.InputError)
         assert f"{named} weights" in str(error) and "manual_seed" in str(error)
-    assert together(bench, _unseeded, 2, trainable=trainable, init="independent") == [[1], [0]]
+    independent = together(bench, _unseeded, 2, trainable=trainable, init="independent")
+    if trainable:
+        assert independent == [[1], [0]]
+    else:  # which never train, so no mixing would bring them together
+        assert all("frozen weights" in str(error) for error in independent)
 
 
 def _regress(rank, options):

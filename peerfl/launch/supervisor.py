@@ -52,12 +52,13 @@ def supervise(config: Config, under_torchrun: bool, on_stop: Hook, on_poll: Hook
             on_poll(folder)
             bad_setup = _run_with_restarts(config, place, folder, on_poll)
         except KeyboardInterrupt:
+            if launch:  # which knows whether the user stopped us, or torchrun did
+                raise
             if not config.members:
                 folder.mark_stopped()
             elif not folder.finished:
                 folder.left.touch()
-            if not launch:
-                on_stop(folder)
+            on_stop(folder)
             raise
         # Under torchrun, a failure here would end the nodes that still run.
         if bad_setup and guest and not under_torchrun:

@@ -127,7 +127,6 @@ def _script(options, rank, environment):
 def test_a_peer_script_that_is_stopped_and_started_again_rejoins(bench, members):
     members.plan(4)
     options = {"rounds": 12, "timeout": NEVER, "max_wait": NEVER, "out": bench.out}
-    options |= {"rule": "sketchguard"}
 
     def start(rank):
         arguments = options | members.options(rank), rank, bench.environment

@@ -53,7 +53,10 @@ def test_labels_keep_their_meaning_when_training_on(trained, tmp_path, options):
 
 def test_a_head_for_other_labels_is_not_kept(trained, tmp_path):
     rows = [row | {"label": row["label"][::-1]} for row in TESTED]
-    record = train(tmp_path, f"hf://{trained}/model", rows=rows, tested=rows, lr=STILL)
+    classes = sorted({row["label"] for row in rows})
+    record = train(
+        tmp_path, f"hf://{trained}/model", rows=rows, tested=rows, lr=STILL, classes=classes
+    )
     assert record["loss"] == pytest.approx(np.log(3), abs=0.2)
 
 

@@ -3,12 +3,14 @@
 import json
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
 import psutil
@@ -45,10 +47,14 @@ def until(condition):
     return value
 
 
+# In turn, and apart for each of xdist's workers, since a port is free until its node has started.
+_FIRST_PORT = 10000 + 2000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10)
+_PORTS = cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 2000), 2000))
+
+
 def free_port():
     """Below the ephemeral range, where no outgoing connection can take it meanwhile."""
-    while True:
-        port = 10000 + int.from_bytes(os.urandom(2)) % 20000
+    for port in _PORTS:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 

@@ -1,1 +1,1 @@
-"""The measurements behind docs/performance.md. Run them with `python -m benchmarks`."""
+"""The measurements behind docs/results.md. Run them with `python -m benchmarks`."""

@@ -13,10 +13,15 @@ from peerfl.support import plugins
 from peerfl.support.signals import on_stop
 
 VERBS = (
-    *("run", "simulate", "node", "check", "sweep", "report", "topology"),
-    *("schema", "export", "predict", "keygen", "status"),
+    *("run", "simulate", "keygen", "schema", "check", "node", "status"),
+    *("export", "predict", "report", "sweep", "topology"),
 )
 INTERRUPTED = 130
+
+
+def summary(command: click.Command) -> str:
+    """The first sentence of a command's help, however long."""
+    return command.get_short_help_str(limit=len(command.help or ""))
 
 
 class Verbs(click.Group):
@@ -27,6 +32,12 @@ class Verbs(click.Group):
         if cmd_name not in VERBS:
             return None
         return getattr(importlib.import_module(f"peerfl.cli.{cmd_name}"), cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Wraps the summaries, which click would cut at the terminal's edge."""
+        commands = {verb: self.get_command(ctx, verb) for verb in VERBS}
+        with formatter.section("Commands"):
+            formatter.write_dl([(verb, summary(each)) for verb, each in commands.items() if each])
 
     def invoke(self, ctx: click.Context) -> Any:
         logging.basicConfig(format="%(message)s")
@@ -48,4 +59,12 @@ class Verbs(click.Group):
 @click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """Federated learning with no server, in which some peers lie."""
+    """Train one model across sites that keep their data, with no server, though some may lie.
+
+    Try your own file on this machine:
+
+    \b
+      peerfl run --dataset rows.csv --target COLUMN --nodes 3
+
+    Across sites, the steps are keygen, schema, check, node and export.
+    """

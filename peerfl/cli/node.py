@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 @configured
 def node(config_file: Path | None, **options: Any) -> None:
-    """Be one node, under torchrun, with --peers and --rank, or with --members and --key."""
+    """Train as one node of a run across machines.
+
+    Between sites, give --members and --key. Within one, give --peers and --rank, or use torchrun.
+    """
     from peerfl.cli.node_progress import NodeProgress
     from peerfl.launch import joining
     from peerfl.launch.control import Launch

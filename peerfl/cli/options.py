@@ -11,18 +11,24 @@ from peerfl.config import NAMED, Config
 from peerfl.config.options import GROUPS
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
+# What it takes to train one model on the sites' own files.
+COMMON = (
+    *("dataset", "target", "text", "model", "schema", "nodes"),
+    *("members", "key", "rounds", "settle", "out", "resume"),
+)
 
 
 class GroupedCommand(click.Command):
-    """Lists the settings under their groups' headings in `--help`."""
+    """A command whose `--help` lists the common settings first, and the rest by group."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
         rows = {option.name: option.get_help_record(ctx) for option in options}
-        sections = {g.__name__: [rows.pop(key) for key in g.model_fields] for g in GROUPS}
-        for heading, section in (sections | {"Options": list(rows.values())}).items():
+        own = [key for key in rows if key not in Config.model_fields]
+        groups = {group.__name__: group.model_fields for group in GROUPS}
+        for heading, keys in {"Common options": COMMON, "This command": own, **groups}.items():
             with formatter.section(heading):
-                formatter.write_dl([row for row in section if row])
+                formatter.write_dl([row for key in keys if (row := rows.pop(key, None))])
 
 
 def config_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -55,7 +61,7 @@ def _flag(key: str, field: FieldInfo) -> Callable[[Any], Any]:
     else:
         metavar = _METAVARS[(*get_args(kind), kind)[0]]
     if key in NAMED:
-        text += f" One of {', '.join(NAMED[key])}; or FILE.py:NAME."
+        text += f" Built in: {', '.join(NAMED[key])}. Your own: FILE.py:NAME."
     if field.default is not None:
         text += f"  [default: {field.default}]"
     return click.option(f"--{name}", metavar=metavar, help=text)

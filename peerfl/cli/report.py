@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.option("--merge", is_flag=True, help="The folders are the sites' parts of one run.")
 @click.option("--to", type=Path, metavar="DIR", help="With --merge: a new folder for the whole.")
 def report(folders: tuple[Path, ...], out: Path | None, merge: bool, to: Path | None) -> None:
-    """Rewrite the summary and report of each run or sweep, and compare or merge several."""
+    """Write the report of a run or sweep, or compare or merge several."""
     if merge != bool(to):
         raise InputError("--merge and --to go together")
     if merge and out:

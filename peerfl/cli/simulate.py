@@ -8,7 +8,7 @@ from peerfl.cli.options import configured
 
 @configured
 def simulate(config_file: Path | None, **options: Any) -> None:
-    """Train the same nodes in one process."""
+    """Train on this machine, with all nodes in one process."""
     from peerfl.cli import display
     from peerfl.config import settings
 

@@ -51,7 +51,7 @@ def play(offsets, judge, rule=None, step=1.0, round=0, **options):
 
 
 def reference(w, start, past, models, trust, standing, early):
-    """The paragraph in docs/defences.md, for a model of one block and the loss of `Bowl`."""
+    """The rule in docs/algorithms.md, for a model of one block and the loss of `Bowl`."""
 
     def loss(vector):
         return ((vector - 1) ** 2).sum(axis=-1)

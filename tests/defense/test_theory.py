@@ -1,4 +1,4 @@
-"""The claims of docs/theory.md."""
+"""The claims of docs/algorithms.md."""
 
 import math
 

@@ -53,7 +53,7 @@ def send_what_the_guide_says_to(block, homes):
 
 
 def test_the_guide_takes_three_sites_to_an_exported_model(bench):
-    guide = (ROOT / "docs/training-across-sites.md").read_text()
+    guide = (ROOT / "docs/deployment.md").read_text().split("\n## ")[1]
     homes, printed = {site: bench.folder / site for site in SITES}, {}
     for home in homes.values():
         shutil.copytree(ROOT / "examples", home / "examples")

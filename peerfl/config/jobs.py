@@ -2,13 +2,11 @@
 
 import csv
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from peerfl.config.options import Options
 from peerfl.errors import InputError
 from peerfl.support.plugins import is_reference
-
-if TYPE_CHECKING:
-    from peerfl.config.model import Config
 
 FILE_KINDS = (".csv", ".tsv", ".parquet", ".jsonl", ".txt")
 HUB = "hf://"
@@ -30,7 +28,28 @@ def split_names(names: str | None) -> tuple[str, ...]:
     return tuple(name.strip() for row in rows for name in row if name.strip())
 
 
-def job_defaults(config: "Config") -> dict[str, Any]:
+class JobOptions(Options):
+    """The settings, and what they say of the model and the data."""
+
+    @property
+    def pretrained(self) -> str | None:
+        """The name or folder of a Hugging Face model."""
+        return self.model.removeprefix(HUB) if self.model and self.model.startswith(HUB) else None
+
+    @property
+    def reads_files(self) -> bool:
+        return is_data_file(self.dataset)
+
+    @property
+    def file_per_node(self) -> bool:
+        return self.reads_files and (RANK in self.dataset or self.members is not None)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return split_names(self.classes)
+
+
+def job_defaults(config: JobOptions) -> dict[str, Any]:
     """What replaces the fields' own defaults, which suit the built-in datasets."""
     sgd = "optimizer" in config.model_fields_set and config.optimizer == "sgd"
     if config.pretrained:
@@ -42,7 +61,7 @@ def job_defaults(config: "Config") -> dict[str, Any]:
     return {}
 
 
-def job_conflicts(config: "Config") -> dict[str, bool]:
+def job_conflicts(config: JobOptions) -> dict[str, bool]:
     """Each refusal, and whether it applies."""
     files, hub, model = config.reads_files, config.pretrained is not None, config.model or "mlp"
     own_data = is_reference(config.dataset) and not files
@@ -86,14 +105,14 @@ def job_conflicts(config: "Config") -> dict[str, bool]:
     }
 
 
-def kept_schema(config: "Config") -> Path | None:
+def kept_schema(config: JobOptions) -> Path | None:
     """The copy in the run's folder, once the run has started."""
     if config.out and all((config.out / name).is_file() for name in ("config.yaml", SCHEMA_FILE)):
         return config.out / SCHEMA_FILE
     return None
 
 
-def require_shared_schema(config: "Config") -> None:
+def require_shared_schema(config: JobOptions) -> None:
     """A node that scaled a table by its own rows would train another model than its neighbours."""
     if config.reads_files and not (config.pretrained or config.schema or kept_schema(config)):
         raise InputError(

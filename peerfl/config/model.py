@@ -7,18 +7,18 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, PrivateAttr, ValidationInfo, field_validator, model_validator
 
+from peerfl.config import scopes
 from peerfl.config.datasets import DATASETS
 from peerfl.config.jobs import (
     FILE_KINDS,
     HUB,
-    RANK,
+    JobOptions,
     is_data_file,
     job_conflicts,
     job_defaults,
-    split_names,
 )
 from peerfl.config.names import ATTACKS, LOSSES, MODELS, OPTIMIZERS, RULES
-from peerfl.config.options import Attacks, Data, Defence, Network, Output, Run, Traffic, Training
+from peerfl.config.options import in_scope
 from peerfl.config.triggers import known_place, trigger_conflicts
 from peerfl.errors import unknown
 from peerfl.support.plugins import is_reference
@@ -33,7 +33,7 @@ NAMED: dict[str, Collection[str]] = {
     "rule": RULES,
     "attack": ("none", *ATTACKS),
 }
-CODE = (*NAMED, "collate", "metrics")  # all that may refer to the user's code
+CODE = in_scope(scopes.CODE)
 
 
 def share_of(share: float, count: int) -> int:
@@ -41,8 +41,7 @@ def share_of(share: float, count: int) -> int:
     return math.floor(share * count + 1e-9)
 
 
-# pydantic orders fields from the last base to the first.
-class Config(Output, Network, Attacks, Traffic, Defence, Training, Data, Run):
+class Config(JobOptions):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
     _secret: int | None = PrivateAttr(None)  # no field, so that it is never stored or shown
 
@@ -255,23 +254,6 @@ class Config(Output, Network, Attacks, Traffic, Defence, Training, Data, Run):
         if self.radius != "auto":
             return self.radius
         return "norm" if self.has_built_in_model or self.init == "independent" else "travel"
-
-    @property
-    def pretrained(self) -> str | None:
-        """The name or folder of a Hugging Face model."""
-        return self.model.removeprefix(HUB) if self.model and self.model.startswith(HUB) else None
-
-    @property
-    def reads_files(self) -> bool:
-        return is_data_file(self.dataset)
-
-    @property
-    def file_per_node(self) -> bool:
-        return self.reads_files and (RANK in self.dataset or self.members is not None)
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        return split_names(self.classes)
 
     def resolved(self) -> Self:
         """With the dataset's own model and partition spelt out."""

@@ -1,6 +1,6 @@
 """Every setting, in the groups of `--help`. Each field is a flag, a YAML key and a keyword.
 
-A new field's default must mean what earlier releases did, since stored runs lack its key.
+Stored runs lack a new setting, so `migrations.py` must say what they meant by it.
 """
 
 import warnings
@@ -9,75 +9,112 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from peerfl.config.scopes import (
+    ATTACK,
+    CODE,
+    HANDSHAKE,
+    LIST,
+    LOCAL,
+    PATH,
+    SCRIPT,
+    SHARED,
+    TRANSIENT,
+    Scope,
+)
+
 MAX_NODES = 4096
 # The setting `schema` takes the name of a deprecated method of pydantic's.
 warnings.filterwarnings("ignore", 'Field name "schema" in "Data" shadows')
 
 
-def option(default: Any, text: str, **limits: Any) -> Any:
-    return Field(default, description=text, **limits)
+def option(default: Any, text: str, *scopes: Scope, **limits: Any) -> Any:
+    field = Field(default, description=text, **limits)
+    field.metadata.extend(scopes)
+    return field
 
 
 class Run(BaseModel):
-    nodes: int = option(8, "Number of nodes.", ge=1, le=MAX_NODES)
-    rounds: int = option(10, "Rounds of training and exchange.", ge=1, le=10**9)
-    settle: int = option(0, "Further rounds that only mix, to end near one model.", ge=0, le=10**6)
-    horizon: int | None = option(None, "Rounds over which radius and schedule decay.", ge=1)
-    seed: int = option(0, "Source of all shared randomness.", ge=0)
-    topology: str = option("full", "full, ring, er:P, regular:K, or a graph file.")
+    nodes: int = option(8, "Number of nodes.", HANDSHAKE, SHARED, ge=1, le=MAX_NODES)
+    rounds: int = option(10, "Rounds of training and exchange.", HANDSHAKE, SHARED, ge=1, le=10**9)
+    settle: int = option(
+        0, "Further rounds that only mix, to end near one model.", HANDSHAKE, SHARED, ge=0, le=10**6
+    )
+    horizon: int | None = option(
+        None, "Rounds over which radius and schedule decay.", HANDSHAKE, ge=1
+    )
+    seed: int = option(0, "Source of all shared randomness.", HANDSHAKE, SHARED, ge=0)
+    topology: str = option("full", "full, ring, er:P, regular:K, or a graph file.", SHARED)
 
 
 class Data(BaseModel):
-    dataset: str = option("demo", "A .csv, .tsv, .parquet, .jsonl or .txt file.")
-    data_dir: Path | None = option(None, "Folder with the dataset's raw files.")
+    dataset: str = option("demo", "A .csv, .tsv, .parquet, .jsonl or .txt file.", CODE)
+    data_dir: Path | None = option(None, "Folder with the dataset's raw files.", LOCAL, PATH)
     partition: str | None = option(None, "natural (where the data has users), iid, dirichlet:B.")
     max_samples: int | None = option(None, "Most training samples that a node holds.", ge=1)
-    test_data: Path | None = option(None, "Held-out rows; by default a fifth of a node's own.")
+    test_data: Path | None = option(
+        None, "Held-out rows; by default a fifth of a node's own.", PATH
+    )
     target: str | None = option(None, "The column to predict.", min_length=1)
     text: str | None = option(None, "The column that a Hugging Face model reads.", min_length=1)
-    classes: str | None = option(None, "The labels, as A,B,C, where a site may lack some.")
+    classes: str | None = option(None, "The labels, as A,B,C, where a site may lack some.", LIST)
     max_length: int | None = option(None, "Most tokens in an example; 256 by default.", ge=2)
-    schema: Path | None = option(None, "From `peerfl schema`.")  # type: ignore[assignment]
-
-    collate: str | None = option(None, "FILE.py:NAME, which makes a batch of a list of examples.")
+    # LOCAL, since a resume compares its content instead.
+    schema: Path | None = option(None, "From `peerfl schema`.", LOCAL, PATH)  # type: ignore[assignment]
+    collate: str | None = option(
+        None, "FILE.py:NAME, which makes a batch of a list of examples.", CODE
+    )
 
 
 class Training(BaseModel):
-    model: str | None = option(None, "hf://NAME; by default the dataset's own model.")
+    model: str | None = option(None, "hf://NAME; by default the dataset's own model.", CODE)
     lora: int | None = option(None, "Train only LoRA adapters of this rank.", ge=1, le=1024)
-    init: Literal["shared", "independent"] = option("shared", "Whether nodes start alike.")
+    init: Literal["shared", "independent"] = option(
+        "shared", "Whether nodes start alike.", HANDSHAKE, SHARED, SCRIPT
+    )
     local_epochs: int = option(1, "Passes over a node's data in a round.", ge=1)
     local_steps: int | None = option(None, "Steps in a round, in place of epochs.", ge=1, le=10**9)
     round_seconds: float | None = option(None, "A round's training, in place of epochs.", gt=0)
     batch_size: int = option(32, "Samples in a step; 16 for hf://.", ge=1, le=10**12)
-    optimizer: str = option("sgd", "adamw for files and hf://.")
+    optimizer: str = option("sgd", "adamw for files and hf://.", CODE)
     lr: float = option(0.03, "Learning rate; lower for files and hf://.", gt=0)
     momentum: float = option(0.9, "Momentum of sgd.", ge=0, lt=1)
     weight_decay: float = option(5e-4, "Weight decay; 0.01 for files and hf://.", ge=0)
     keep_optimizer: bool = option(False, "Keep the optimizer's state from round to round.")
     schedule: Literal["constant", "linear", "cosine"] = option("constant", "Of the learning rate.")
     clip_grad: float | None = option(None, "The greatest norm of a gradient.", gt=0)
-    personal: tuple[str, ...] = option((), "Tensors whose names match stay local; may be repeated.")
-    loss: str = option("auto", "auto is cross-entropy for integer targets, else mse.")
+    personal: tuple[str, ...] = option(
+        (), "Tensors whose names match stay local; may be repeated.", LIST, SCRIPT
+    )
+    loss: str = option("auto", "auto is cross-entropy for integer targets, else mse.", CODE)
     metrics: str | None = option(
-        None, "FILE.py:NAME, from (outputs, targets) to a dict of numbers."
+        None, "FILE.py:NAME, from (outputs, targets) to a dict of numbers.", CODE
     )
     eval_every: int = option(1, "Rounds between evaluations; the last always counts.", ge=1)
-    threads: int | None = option(None, "A node's threads; its share of cores.", ge=1, le=1024)
-    device: Literal["cpu", "cuda"] = option("cpu", "Where a node computes.")
+    threads: int | None = option(
+        None, "A node's threads; its share of cores.", LOCAL, SCRIPT, ge=1, le=1024
+    )
+    device: Literal["cpu", "cuda"] = option("cpu", "Where a node computes.", LOCAL, SCRIPT)
 
 
 class Defence(BaseModel):
-    rule: str = option("sketchguard", "The defence; peerguard with --members.")
-    radius: Literal["auto", "norm", "travel"] = option(
-        "auto", "norm is the paper's; travel caps it, as auto does for all but the built-in models."
+    rule: str = option(
+        "sketchguard", "The defence; peerguard with --members.", HANDSHAKE, SHARED, CODE
     )
-    weigh: Literal["equal", "samples"] = option("equal", "How nodes count in the mix.")
-    gamma: float = option(2.0, "Radius of acceptance, in norms of our own model.", gt=0)
-    kappa: float = option(1.0, "How fast the radius shrinks.", ge=0)
-    alpha: float = option(0.5, "Weight of our own model in the mix.", ge=0, le=1)
-    sketch_size: int = option(1000, "Numbers in a sketch, k.", ge=1, le=10**7)
-    hash_seed: int = option(42, "Seed of the sketch's tables.", ge=0)
+    radius: Literal["auto", "norm", "travel"] = option(
+        "auto",
+        "norm is the paper's; travel caps it, as auto does for all but the built-in models.",
+        HANDSHAKE,
+    )
+    weigh: Literal["equal", "samples"] = option(
+        "equal", "How nodes count in the mix.", HANDSHAKE, SHARED
+    )
+    gamma: float = option(
+        2.0, "Radius of acceptance, in norms of our own model.", HANDSHAKE, SHARED, gt=0
+    )
+    kappa: float = option(1.0, "How fast the radius shrinks.", HANDSHAKE, SHARED, ge=0)
+    alpha: float = option(0.5, "Weight of our own model in the mix.", HANDSHAKE, SHARED, ge=0, le=1)
+    sketch_size: int = option(1000, "Numbers in a sketch, k.", HANDSHAKE, SHARED, ge=1, le=10**7)
+    hash_seed: int = option(42, "Seed of the sketch's tables.", HANDSHAKE, SHARED, ge=0)
     verify: Literal["full", "sketch"] = option("full", "Check true distance, or only re-sketch.")
     fallback: Literal["keep", "nearest"] = option("keep", "What to do when nobody passes.")
     anti_backdoor: bool = option(False, "Search the neighbours' models for backdoor triggers.")
@@ -92,48 +129,86 @@ class Traffic(BaseModel):
     pull_budget: float | None = option(
         None,
         "Models' worth to pull in a round, as a share from each neighbour.",
+        HANDSHAKE,
         gt=0,
         le=MAX_NODES,
     )
-    wire_bits: int | None = option(None, "Send only so many low bits of a number.", ge=2, le=8)
+    wire_bits: int | None = option(
+        None, "Send only so many low bits of a number.", HANDSHAKE, ge=2, le=8
+    )
     max_pulls: int | None = option(None, "Most models that a node pulls in a round.", ge=1)
-    wire_dtype: Literal["float32", "float16"] = option("float32", "Precision of sent models.")
+    wire_dtype: Literal["float32", "float16"] = option(
+        "float32", "Precision of sent models.", HANDSHAKE, SHARED
+    )
     reciprocal: bool = option(False, "Serve only neighbours that passed our own screen.")
 
 
 class Attacks(BaseModel):
-    attack: str = option("none", "What the attackers do.")
-    byzantine: float = option(0.0, "Attackers' share, rounded down to whole nodes.", ge=0, lt=1)
-    attack_scale: float | None = option(None, "Strength; each attack has its own default.", gt=0)
+    attack: str = option("none", "What the attackers do.", SHARED, CODE, ATTACK)
+    byzantine: float = option(
+        0.0, "Attackers' share, rounded down to whole nodes.", SHARED, ATTACK, ge=0, lt=1
+    )
+    attack_scale: float | None = option(
+        None, "Strength; each attack has its own default.", ATTACK, gt=0
+    )
     trigger: Literal["patch", "blend", "split"] = option("patch", "The backdoor's trigger.")
     trigger_place: str | None = option(
         None, "The patch's place: bottom-right if unset, another corner, centre, or ROW,COLUMN."
     )
     backdoor_target: int | None = option(None, "Number of the class that it aims at.", ge=0)
-    omniscient: bool = option(False, "Show attackers this round's honest models (simulate only).")
+    omniscient: bool = option(
+        False, "Show attackers this round's honest models (simulate only).", ATTACK
+    )
 
 
 class Network(BaseModel):
-    backend: Literal["gloo", "nccl"] = option("gloo", "What carries the tensors.")
-    timeout: float = option(30.0, "Seconds to wait for a silent neighbour.", gt=0, le=10**6)
-    max_wait: float = option(600.0, "Seconds to wait for a live, slow one.", gt=0, le=10**6)
-    restarts: int = option(0, "Times that a dead node is restarted.", ge=0)
-    peers: Path | None = option(None, "File with every node's host:port, in rank order.")
-    rank: int | None = option(None, "Which line of --peers this node is, from 0.", ge=0)
-    run_id: str | None = option(None, "A name that all nodes of the run share.", max_length=100)
-    secret_file: Path | None = option(None, "File with the members' secret; or set PEERFL_SECRET.")
-    insecure: bool = option(False, "Need no secret, and send in the clear between hosts.")
-    members: Path | None = option(None, "The members file, for gRPC with mutual TLS.")
-    key: Path | None = option(None, "This site's private key, from `peerfl keygen`.")
-    listen: str | None = option(None, "HOST:PORT to bind, if not our address in --members.")
-    min_rate: float = option(50.0, "With --members: kB/s below which a link is given up.", gt=0)
+    backend: Literal["gloo", "nccl"] = option("gloo", "What carries the tensors.", LOCAL)
+    timeout: float = option(30.0, "Seconds to wait for a silent neighbour.", LOCAL, gt=0, le=10**6)
+    max_wait: float = option(600.0, "Seconds to wait for a live, slow one.", LOCAL, gt=0, le=10**6)
+    restarts: int = option(0, "Times that a dead node is restarted.", LOCAL, ge=0)
+    peers: Path | None = option(
+        None, "File with every node's host:port, in rank order.", TRANSIENT, PATH
+    )
+    rank: int | None = option(None, "Which line of --peers this node is, from 0.", TRANSIENT, ge=0)
+    run_id: str | None = option(
+        None, "A name that all nodes of the run share.", HANDSHAKE, SHARED, LOCAL, max_length=100
+    )
+    secret_file: Path | None = option(
+        None, "File with the members' secret; or set PEERFL_SECRET.", TRANSIENT, PATH
+    )
+    insecure: bool = option(
+        False, "Need no secret, and send in the clear between hosts.", TRANSIENT
+    )
+    members: Path | None = option(None, "The members file, for gRPC with mutual TLS.", LOCAL, PATH)
+    key: Path | None = option(
+        None, "This site's private key, from `peerfl keygen`.", TRANSIENT, PATH
+    )
+    listen: str | None = option(
+        None, "HOST:PORT to bind, if not our address in --members.", TRANSIENT
+    )
+    min_rate: float = option(
+        50.0, "With --members: kB/s below which a link is given up.", LOCAL, gt=0
+    )
 
 
 class Output(BaseModel):
-    out: Path | None = option(None, "Folder for the results; by default a new one under runs/.")
-    resume: bool = option(False, "Continue the run in --out.")
-    checkpoint_every: int = option(1, "Rounds between checkpoints; 0 for none.", ge=0)
-    tensorboard: bool = option(False, "Also write metrics for TensorBoard.")
+    out: Path | None = option(
+        None, "Folder for the results; by default a new one under runs/.", TRANSIENT, PATH
+    )
+    resume: bool = option(False, "Continue the run in --out.", TRANSIENT)
+    checkpoint_every: int = option(1, "Rounds between checkpoints; 0 for none.", LOCAL, ge=0)
+    tensorboard: bool = option(False, "Also write metrics for TensorBoard.", LOCAL)
 
 
 GROUPS = (Run, Data, Training, Defence, Traffic, Attacks, Network, Output)
+
+
+# pydantic orders fields from the last base to the first.
+class Options(Output, Network, Attacks, Traffic, Defence, Training, Data, Run):
+    """All the settings, before `Config` checks them against each other."""
+
+
+def in_scope(*scopes: Scope) -> tuple[str, ...]:
+    """The settings that declare any of these scopes, in the order of their declaration."""
+    fields = Options.model_fields.items()
+    return tuple(key for key, field in fields if any(each in field.metadata for each in scopes))

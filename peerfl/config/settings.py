@@ -8,33 +8,22 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from peerfl.config import script
+from peerfl.config import migrations, scopes, script
 from peerfl.config.datasets import emnist_in
 from peerfl.config.hub import as_resumed
 from peerfl.config.inputs import Inputs
 from peerfl.config.jobs import HUB, is_data_file
 from peerfl.config.model import CODE, Config
 from peerfl.config.names import is_graph_file
+from peerfl.config.options import in_scope
 from peerfl.errors import InputError, unknown
 from peerfl.support import plugins
 from peerfl.support.files import read_yaml, write_atomically
 
-FORMAT = 1
-PATHS = ("data_dir", "test_data", "schema", "out", "peers", "secret_file", "members", "key")
-# These belong to one start of one node, so a run folder does not keep them.
-TRANSIENT = {"out", "resume", "rank", "peers", "secret_file", "insecure", "key", "listen"}
-# These do not define the experiment, so a resumed run may change them.
-OPERATIONAL = TRANSIENT | {
-    *("data_dir", "threads", "device", "backend", "timeout", "max_wait", "restarts"),
-    *("checkpoint_every", "tensorboard", "run_id", "members", "min_rate"),
-    "schema",  # its content is compared instead
-}
-# Nodes that write into one folder must share these, or its summary would be false of some.
-SHARED = (
-    *("nodes", "rounds", "seed", "topology", "init", "attack", "byzantine", "rule"),
-    *("gamma", "kappa", "alpha", "sketch_size", "hash_seed", "wire_dtype", "run_id"),
-    *("settle", "weigh"),
-)
+PATHS = in_scope(scopes.PATH)
+SHARED = in_scope(scopes.SHARED)
+TRANSIENT = set(in_scope(scopes.TRANSIENT))
+OPERATIONAL = set(in_scope(scopes.LOCAL, scopes.TRANSIENT))  # what a resume may change
 
 
 def flag(key: str) -> str:
@@ -62,7 +51,7 @@ def gather(
         kept = stored.model_dump(exclude=TRANSIENT | ignored)
         kept = {key: inputs.follow(value) for key, value in kept.items()}
         stored, config = as_resumed(stored, validate(defaults | kept | given))
-        if stored.dataset != "emnist":  # a run begun with 62 outputs keeps them
+        if not migrations.keeps_emnist_classes(stored):
             config = _with_split(config)
         fixed = Config.model_fields.keys() - OPERATIONAL - ignored
         if not stored.byzantine:  # a site may have to give or raise its share of attackers
@@ -100,13 +89,8 @@ def _with_split(config: Config) -> Config:
 
 def read(file: Path) -> dict[str, Any]:
     values = read_yaml(file)
-    check_format(file, values)
+    migrations.check_format(file, values)
     return anchor(values, file.parent)
-
-
-def check_format(file: Path, values: dict[str, Any]) -> None:
-    if (version := values.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
-        raise InputError(f"{file} has format {version}, but this peerfl reads format {FORMAT}")
 
 
 def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -165,10 +149,8 @@ def load(out: Path) -> Config:
     if not (out / "config.yaml").is_file():
         raise InputError(f"{out} holds no run: it has no config.yaml")
     values = read(out / "config.yaml")
-    config = validate(values)
-    # A run that was stored before there was a choice had the paper's radius.
-    is_older = "radius" not in values and config.radius_kind != "norm"
-    return config.replace(radius="norm") if is_older else config
+    config = validate(migrations.fill_in(values))
+    return config if "radius" in values else migrations.with_old_radius(config)
 
 
 def save(config: Config, out: Path) -> None:
@@ -184,4 +166,6 @@ def write(config: Config, out: Path) -> None:
 
 def _stored(config: Config) -> dict[str, Any]:
     left_out = TRANSIENT | script.unknown_settings(config)
-    return {"format": FORMAT} | config.resolved().model_dump(mode="json", exclude=left_out)
+    return {"format": migrations.FORMAT} | config.resolved().model_dump(
+        mode="json", exclude=left_out
+    )

@@ -1,13 +1,10 @@
 """The settings of simulated backdoors and of `--anti-backdoor`, checked without torch."""
 
 import re
-from typing import TYPE_CHECKING
 
 from peerfl.config.datasets import DATASETS, DatasetSpec
+from peerfl.config.options import Options
 from peerfl.errors import unknown
-
-if TYPE_CHECKING:
-    from peerfl.config.model import Config
 
 BACKDOORS = ("backdoor", "neurotoxin", "adaptive-backdoor")
 # How far down and to the right, as shares of the room that the patch leaves.
@@ -38,7 +35,7 @@ def patch_corner(spec: DatasetSpec, place: str | None) -> tuple[int, int]:
     return int(down * (height - spec.patch_side)), int(right * (width - spec.patch_side))
 
 
-def trigger_conflicts(config: "Config") -> dict[str, bool]:
+def trigger_conflicts(config: Options) -> dict[str, bool]:
     if config.attack not in BACKDOORS:
         return {}
     if config.dataset not in DATASETS:
@@ -49,7 +46,7 @@ def trigger_conflicts(config: "Config") -> dict[str, bool]:
     return built_in_conflicts(config)
 
 
-def built_in_conflicts(config: "Config") -> dict[str, bool]:
+def built_in_conflicts(config: Options) -> dict[str, bool]:
     """Of the built-in triggers with a built-in dataset."""
     spec, place, target = DATASETS[config.dataset], config.trigger_place, config.backdoor_target
     has_patch = not spec.is_text and config.trigger != "blend"

@@ -9,8 +9,7 @@ from typing import Any
 
 import filelock
 
-from peerfl.config import Config, settings
-from peerfl.config.jobs import job_defaults
+from peerfl.config import migrations, settings
 from peerfl.errors import InputError
 from peerfl.results.folder import FORMAT, make_directory
 from peerfl.results.outcome import Outcome, phase_seconds
@@ -43,7 +42,7 @@ class SweepFolder:
         except filelock.Timeout:
             raise InputError(f"the sweep in {self.path} is still going") from None
         with held:
-            runs = {cell.name: _stated(cell.config) for cell in cells}
+            runs = {cell.name: migrations.changed_settings(cell.config) for cell in cells}
             write_atomically(self.manifest, json.dumps({"format": FORMAT, "runs": runs}, indent=1))
             yield
 
@@ -53,11 +52,14 @@ class SweepFolder:
 
     def cells(self) -> list[Cell]:
         manifest = _read(self.manifest)
-        settings.check_format(self.manifest, manifest)
+        migrations.check_format(self.manifest, manifest)
         runs = manifest.get("runs")
         if not (runs and isinstance(runs, dict) and all(map(_is_cell, runs, runs.values()))):
             raise InputError(f"{self.manifest} is damaged; start the sweep again to rewrite it")
-        return [Cell(name, settings.validate(values)) for name, values in runs.items()]
+        return [
+            Cell(name, settings.validate(migrations.fill_in(values)))
+            for name, values in runs.items()
+        ]
 
     def outcome(self, cell: Cell) -> Outcome:
         """As last recorded: reading thousands of runs' rounds again would take minutes."""
@@ -86,12 +88,6 @@ class SweepFolder:
         stored = {"seconds": outcome.seconds, "error": outcome.error}
         write_atomically(out / "outcome.json", json.dumps(stored))
         return outcome
-
-
-def _stated(config: Config) -> dict[str, Any]:
-    """Where a job has a default of its own, leaving out the field's default would change it."""
-    by_job = config.model_dump(mode="json", include=set(job_defaults(config)))
-    return config.model_dump(mode="json", exclude_defaults=True) | by_job
 
 
 def _is_cell(name: str, values: Any) -> bool:

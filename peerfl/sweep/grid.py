@@ -10,15 +10,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from peerfl.config import Config, settings, share_of
+from peerfl.config import Config, migrations, scopes, settings, share_of
+from peerfl.config.options import in_scope
 from peerfl.errors import InputError, unknown
 from peerfl.support.files import Null, read_yaml
 from peerfl.topology import Topology
 
 MAX_CELLS = 20_000
 MODES = ("simulate", "run")
-ATTACK_SETTINGS = ("attack", "byzantine", "attack_scale", "omniscient")
-LISTS = ("classes", "personal")  # settings whose one value may be a list
+ATTACK_SETTINGS, LISTS = in_scope(scopes.ATTACK), in_scope(scopes.LIST)
 Values = dict[str, Any]
 
 
@@ -40,7 +40,7 @@ def read_grid(file: Path | str, **options: Any) -> Grid:
     """Options win over the grid's axes, and those over the file's base."""
     file = Path(file)
     base = read_yaml(file)
-    settings.check_format(file, base)
+    migrations.check_format(file, base)
     blocks = base.pop("grid", None) or {}
     flags = settings.anchor(options, Path.cwd())
     base = _merge(settings.anchor(base, file.parent), flags)
@@ -145,7 +145,7 @@ def _config(values: Values, mode: str) -> Config:
 def _name(config: Config, mode: str, axes: Collection[str]) -> str:
     # Another data folder may hold other data; threads and the like count only as axes.
     ignored = settings.OPERATIONAL - {"data_dir", *axes}
-    identity = config.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+    identity = {k: v for k, v in migrations.changed_settings(config).items() if k not in ignored}
     digest = hashlib.sha256(json.dumps([mode, identity], sort_keys=True).encode()).hexdigest()
     rule, attack = (name.rpartition(":")[2][:30] for name in (config.rule, config.attack))
     name = f"{rule}_{attack}_{config.byzantine:g}_seed{str(config.seed)[:20]}_{digest[:10]}"

@@ -21,8 +21,10 @@ def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> Any:
         kind: Any = torch.optim.SGD if config.keep_optimizer else PlainSgd
         return kind(parameters, momentum=config.momentum, **options)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.optimizer]
-    # Several times faster on a CPU, but it rounds otherwise than released runs did.
-    return kind(parameters, fused=bool(config.pretrained) or None, **options)
+    # The fused kernel is several times faster on a CPU. It ignores strides, and a checkpoint's
+    # state comes back contiguous.
+    fusable = all(each.dtype == torch.float32 and each.is_contiguous() for each in parameters)
+    return kind(parameters, fused=fusable or None, **options)
 
 
 class PlainSgd:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,11 @@ from peerfl.attacks.base import Knowledge
 from peerfl.config import Config, settings
 from peerfl.config.hub import pinned
 from peerfl.data.checksum import DataChecksum
-from peerfl.data.files.agreement import keep_schema
 from peerfl.defense.vectors import mean_of
 from peerfl.errors import InputError
+from peerfl.jobs import Job, make_job
 from peerfl.learning import own_code
-from peerfl.learning.sources import make_flat, make_model, make_shards
+from peerfl.learning.flat import make_flat
 from peerfl.node import machine
 from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.node import Node, resume_together
@@ -71,19 +72,20 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         device = machine.claim(config.replace(threads=config.threads or 1), 1)
         plugins.forget()
-        make = _make_copy if own_code.reuses_objects(config) else make_model
-        module = preflight(config, make).module
+        job = make_job(config)
+        make = partial(_make_copy, job) if own_code.reuses_objects(config) else job.model
+        module = preflight(job, make).module
         if not config.threads and (threads := machine.simulation_threads(module)):
             config = config.replace(threads=threads)  # kept, so that a resume rounds alike
             torch.set_num_threads(threads)
         del module
         ranks, topology = range(config.nodes), Topology.of(config)
-        shards = make_shards(config, ranks)
+        shards = job.shards(ranks)
         config = stack.enter_context(occupy(config))
         out = config.out or Path()
         nodes = []
         for rank, shard in zip(ranks, shards, strict=True):
-            flat = make_flat(config, make(config, rank), device)
+            flat = make_flat(config, make(rank), device)
             store = NodeStore(config, NodeFolder(out, rank))
             nodes.append(Node(config, rank, flat, shard, topology, store))
         folders, data = [node.store.folder for node in nodes], DataChecksum(config)
@@ -91,7 +93,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         stack.enter_context(noting_a_stop(folders))
         first = resume_together(nodes) if config.resume else 0
         prepare(config, ranks)  # last, when nothing is left to refuse
-        keep_schema(config, out)
+        job.keep_schema(out)
         data.note(folders)
         for folder in folders:
             folder.forget_last_ending()
@@ -107,9 +109,9 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
     return Result(out, write_summary(out))
 
 
-def _make_copy(config: Config, rank: int) -> nn.Module:
+def _make_copy(job: Job, rank: int) -> nn.Module:
     with plugins.blame("copying the model for each node"):
-        return deepcopy(make_model(config, rank))
+        return deepcopy(job.model(rank))
 
 
 def _play(config: Config, nodes: list[Node], round: int) -> None:

@@ -37,13 +37,14 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
     from peerfl.check import traffic
     from peerfl.check.estimate import estimate
     from peerfl.defense.backdoor.guard import gaps
+    from peerfl.jobs import make_job
     from peerfl.learning.perturbed import PerturbedModel
     from peerfl.node.advice import concerns
     from peerfl.node.machine import check_device
     from peerfl.node.preflight import preflight
 
     check_device(config, 1)
-    learner = preflight(config)
+    learner = preflight(make_job(config))
     needs, parameters = estimate(config, learner), len(learner.flat.parameters)
     train, test = len(learner.train_data), len(learner.test_data)
     click.echo(

@@ -20,7 +20,7 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import Progress
 
-from peerfl.data import DATASETS
+from peerfl.config.datasets import DATASETS
 from peerfl.data.corpus import SIDES, Chunk, Corpus, Source, Split
 from peerfl.errors import InputError
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 
 from peerfl.config import Config
-from peerfl.data import DATASETS
+from peerfl.config.datasets import DATASETS
 from peerfl.data.sources import load_corpus
 from peerfl.errors import InputError
 from peerfl.results.folder import FORMAT, NodeFolder

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from peerfl.data import DatasetSpec
+from peerfl.config.datasets import DatasetSpec
 from peerfl.data.corpus import Split
 from peerfl.errors import InputError, unknown
 
@@ -23,6 +23,9 @@ class Samples(Protocol):
 
     def batch(self, indices: np.ndarray) -> Batch:
         """Fresh (inputs, targets) on the CPU, which the caller may change."""
+
+
+Shard = tuple[Samples, Samples]  # a node's (train, test)
 
 
 class Fields(dict[str, Any]):

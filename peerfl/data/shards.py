@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from peerfl.data import DATASETS, partitions
+from peerfl.config.datasets import DATASETS
+from peerfl.data import partitions
 from peerfl.data.corpus import Split
 from peerfl.data.samples import ArraySamples, Samples
 from peerfl.data.sources import load_corpus

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from peerfl.data import DATASETS, cache
+from peerfl.config.datasets import DATASETS
+from peerfl.data import cache
 from peerfl.data.corpus import SIDES, Corpus, Source, Split
 from peerfl.data.readers import idx, leaf, sentiment_csv
 from peerfl.errors import InputError

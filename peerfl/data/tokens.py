@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from peerfl.data import DATASETS, PADDING, TRIGGER_TOKENS
+from peerfl.config.datasets import DATASETS
+from peerfl.data import PADDING, TRIGGER_TOKENS
 
 (LENGTH,) = DATASETS["sent140"].shape
 WORD_TOKENS = min(TRIGGER_TOKENS) - 1

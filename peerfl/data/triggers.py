@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from peerfl.config.datasets import DatasetSpec
 from peerfl.config.triggers import patch_corner
-from peerfl.data import PADDING, TRIGGER_TOKENS, DatasetSpec
+from peerfl.data import PADDING, TRIGGER_TOKENS
 from peerfl.data.samples import standardise
 from peerfl.support.randomness import generator
 

@@ -45,7 +45,7 @@ def get_ready(config: Config) -> Iterator[Path]:
         raise InputError(
             f"{config.nodes} processes do not fit in memory here; use `peerfl simulate`"
         )
-    from peerfl.data.files.agreement import keep_schema
+    from peerfl.jobs import make_job
     from peerfl.node.machine import check_device
     from peerfl.node.preflight import try_once
 
@@ -54,8 +54,7 @@ def get_ready(config: Config) -> Iterator[Path]:
     in_a_child(try_once, config)
     with occupy(config) as config:
         out = prepare(config, range(config.nodes))
-        if config.reads_files:
-            in_a_child(keep_schema, config, out)
+        in_a_child(make_job(config).keep_schema, out)
         with noting_a_stop(NodeFolder.all_in(out)):
             yield out
 

@@ -5,11 +5,11 @@ from functools import partial
 
 from peerfl.config import Config
 from peerfl.data.checksum import DataChecksum
-from peerfl.data.files.agreement import keep_schema
 from peerfl.defense import needs
+from peerfl.jobs import make_job
 from peerfl.launch.control import Launch
 from peerfl.launch.joining import share_of_host
-from peerfl.learning.sources import make_flat, make_model, make_shards
+from peerfl.learning.flat import make_flat
 from peerfl.network.addresses import Place
 from peerfl.network.transport import Transport, carry_out, connect, rejoin, skip_if_behind
 from peerfl.node import machine
@@ -24,7 +24,8 @@ from peerfl.support import heartbeat, plugins
 
 def work(config: Config, place: Place, folder: NodeFolder) -> None:
     device, rank = machine.claim(config, *share_of_host(config, place)), place.rank
-    flat = make_flat(config, make_model(config, rank), device)
+    job = make_job(config)
+    flat = make_flat(config, job.model(rank), device)
     needs.check(make_rule(config), config)
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"  # a host's nodes share one terminal
     if speaks:
@@ -34,10 +35,10 @@ def work(config: Config, place: Place, folder: NodeFolder) -> None:
     # Linked before the data loads, so that the neighbours know a slow start from a death.
     transport, topology = connect(config, place, flat, folder, is_done)
     try:
-        node = Node(config, rank, flat, make_shards(config, [rank])[0], topology, store)
+        node = Node(config, rank, flat, job.shards([rank])[0], topology, store)
         if speaks:
             announce_gaps(node.perturbed, folder)
-        keep_schema(config, folder.path.parent)
+        job.keep_schema(folder.path.parent)
         with plugins.blame_users_frames("your code"):
             live(node, transport)
     except KeyboardInterrupt:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
+from peerfl.config import Config
 from peerfl.errors import InputError
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -213,3 +214,7 @@ def _can_view(tensor: Tensor) -> bool:
     if tensor.dtype != torch.float32 or not tensor.is_contiguous():
         return False
     return tensor.dim() < 4 or tensor.stride(1) >= tensor.stride(2)
+
+
+def make_flat(config: Config, module: nn.Module, device: torch.device | str) -> FlatModel:
+    return FlatModel(module.to(device), own_storage=True, personal=config.personal)

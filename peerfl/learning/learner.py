@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from peerfl.config import Config
-from peerfl.data.samples import Batch, Fields, Samples, StreamSamples
+from peerfl.data.samples import Batch, Fields, Samples, Shard, StreamSamples
 from peerfl.errors import InputError
 from peerfl.learning import optimizers
 from peerfl.learning.answers import Classes, NextToken
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.seeding import seeded
-from peerfl.learning.sources import Shard
 from peerfl.learning.task import blaming, make_task
 from peerfl.support import heartbeat
 from peerfl.support.randomness import generator
@@ -133,7 +132,7 @@ class Learner:
         self._optimizer = optimizer if config.keep_optimizer else None
         return effort.total
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """One step, and the state that a checkpoint would take, to show a mistake early."""
         with seeded(self.config, "preflight"):
             optimizer = self._new_optimizer()

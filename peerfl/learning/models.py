@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from peerfl.data import PADDING, VOCABULARY, DatasetSpec
+from peerfl.config.datasets import DatasetSpec
+from peerfl.data import PADDING, VOCABULARY
 from peerfl.data.files.schema import Schema
 from peerfl.errors import InputError
 

@@ -1,31 +1,26 @@
-"""An exported model's answers for a table's raw rows."""
+"""An exported model's predictions for a table's raw rows."""
 
 import csv
 import io
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from peerfl.config.jobs import HUB, SCHEMA_FILE
-from peerfl.data.files import encoding
 from peerfl.data.files.cells import looks_numeric
-from peerfl.data.files.examples import TextSamples
 from peerfl.data.files.schema import Number, Schema
-from peerfl.data.files.table import Table, read_table
+from peerfl.data.files.table import read_table
 from peerfl.errors import InputError
-from peerfl.learning import pretrained
-from peerfl.learning.models import TableMlp
+from peerfl.jobs import exported_kind
 from peerfl.results.folder import make_directory
-from peerfl.shipping.export import FORMAT, MANIFEST, WEIGHTS, load_weights, read_weights
+from peerfl.shipping.export import FORMAT, MANIFEST
 from peerfl.support import plugins
 from peerfl.support.files import read_text, refuse_to_replace, write_atomically
 
 BATCH = 32
-Forward = Callable[[np.ndarray], Tensor]
 
 
 @torch.no_grad()
@@ -43,13 +38,10 @@ def predict(
     if not own_model and name != "mlp" and not name.startswith(HUB):
         raise InputError(f"{folder} was trained with your own code; name it with --model {name}")
     table = read_table(file, schema.inputs)
-    if schema.text:
-        forward = _on_text(folder, table.column(schema.text).cells())
-    else:
-        forward = _on_table(folder, schema, table, own_model)
+    forward = exported_kind(schema).predictor(folder, schema, table, own_model)
     batches = np.split(np.arange(len(table)), range(BATCH, len(table), BATCH))
     outputs = torch.cat([forward(rows).reshape(len(rows), -1) for rows in batches]).double()
-    columns = {"row": table.rows.tolist()} | _answers(schema, outputs)
+    columns = {"row": table.rows.tolist()} | _predictions(schema, outputs)
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([columns, *zip(*columns.values(), strict=True)])
     make_directory(to.parent)
@@ -84,22 +76,7 @@ def _schema(folder: Path) -> Schema:
     return schema
 
 
-def _on_text(folder: Path, texts: list[str]) -> Forward:
-    tokenizer, model = pretrained.load_exported(str(folder))
-    samples = TextSamples(tokenizer, texts, np.zeros(len(texts)))
-    return lambda rows: model.batching(lambda part: model(**part), samples.batch(rows)[0])["logits"]
-
-
-def _on_table(folder: Path, schema: Schema, table: Table, own_model: str | None) -> Forward:
-    features = encoding.features(table, schema)
-    with plugins.blame(f"--model {own_model}"):
-        model: nn.Module = plugins.load(own_model)() if own_model else TableMlp(schema)
-        load_weights(model.eval(), read_weights(folder / WEIGHTS), folder / WEIGHTS)
-    dtype = next(model.parameters()).dtype
-    return lambda rows: model(torch.from_numpy(features[rows]).to(dtype))
-
-
-def _answers(schema: Schema, outputs: Tensor) -> dict[str, list]:
+def _predictions(schema: Schema, outputs: Tensor) -> dict[str, list]:
     if not outputs.isfinite().all():
         raise InputError("the model's outputs are not finite; it diverged in training")
     if isinstance(schema.target, Number):

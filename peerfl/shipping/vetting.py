@@ -5,9 +5,9 @@ from pathlib import Path
 
 from peerfl.config import Config
 from peerfl.config.jobs import SCHEMA_FILE
-from peerfl.data.files.agreement import schema_of
 from peerfl.data.files.disclosure import columns_that_list_people
 from peerfl.errors import InputError
+from peerfl.jobs import Job
 from peerfl.results.ending import Ending
 from peerfl.results.folder import NodeFolder
 from peerfl.results.summary import summarise
@@ -31,17 +31,17 @@ def choose(config: Config, run: Path, rank: int | None) -> NodeFolder:
     return done[rank]
 
 
-def vet(config: Config, run: Path, node: NodeFolder, force: bool) -> dict[str, str]:
+def vet(job: Job, run: Path, node: NodeFolder, force: bool) -> dict[str, str]:
     """What the export is to record of its run. Without `force`, any flaw is refused."""
     flaws = []
-    if flaw := Ending.of(config, node).flaw:
+    if flaw := Ending.of(job.config, node).flaw:
         flaws.append(f"node {node.rank}'s model is not to be relied on, since {flaw}")
     try:
         status = summarise(run)["status"]
     except InputError as damage:
         status = "unknown"
         flaws.append(str(damage))
-    if config.reads_files and (names := columns_that_list_people(schema_of(config))):
+    if job.schema and (names := columns_that_list_people(job.schema)):
         flaws.append(f"{SCHEMA_FILE} lists people in {', '.join(map(repr, names))}")
     if flaws and not force:
         raise InputError(f"{run}: {'; '.join(flaws)}. To export it all the same, add --force")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from peerfl.data import DATASETS
+from peerfl.config.datasets import DATASETS
 from peerfl.data.sources import load_corpus
 from peerfl.report import write_comparison
 from peerfl.results.folder import NodeFolder, make_directory

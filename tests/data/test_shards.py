@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from peerfl.data import DATASETS, partitions
+from peerfl.config.datasets import DATASETS
+from peerfl.data import partitions
 from peerfl.data.shards import load_shards
 from peerfl.data.sources import DEMO_FOLDER
 from peerfl.data.triggers import make_trigger

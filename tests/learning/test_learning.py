@@ -6,15 +6,15 @@ from torch.nn.functional import cross_entropy, pad
 from torch.utils.data import TensorDataset
 
 from peerfl import Config, InputError
-from peerfl.data import DATASETS
+from peerfl.config.datasets import DATASETS
 from peerfl.data.samples import DatasetSamples
+from peerfl.jobs import make_job
 from peerfl.learning import models
 from peerfl.learning.evaluation import evaluate
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.learner import Learner
 from peerfl.learning.losses import built_in
 from peerfl.learning.optimizers import make_optimizer
-from peerfl.learning.sources import make_model, make_shards
 from tests.support.rig import plug
 
 
@@ -50,7 +50,7 @@ def test_a_model_for_other_data_is_refused(name, dataset):
 
 
 def test_padding_does_not_wash_out_the_lstm():
-    model = make_model(Config(dataset="sent140"), 0).eval()
+    model = make_job(Config(dataset="sent140")).model(0).eval()
     tweets = [torch.tensor([5, 9]), torch.tensor([5, 8]), torch.arange(1, 26)]
     padded = model(torch.stack([pad(tweet, (0, 25 - len(tweet))) for tweet in tweets]))
     torch.testing.assert_close(padded, torch.cat([model(tweet[None]) for tweet in tweets]))
@@ -94,7 +94,7 @@ def learner_of(module, count, **options):
     ],
 )
 def test_training_is_a_plain_loop_with_a_new_optimizer_each_round(optimizer, reference):
-    ours, theirs = (make_model(Config(model=plug("tied")), 0) for _ in range(2))
+    ours, theirs = (make_job(Config(model=plug("tied"))).model(0) for _ in range(2))
     learner = learner_of(ours, 70, optimizer=optimizer, weight_decay=0.1, local_epochs=2)
     for round in range(2):
         learner.train(round)
@@ -116,7 +116,7 @@ def test_an_epoch_has_every_sample_and_no_batch_of_one(count, sizes):
 
 
 def test_evaluation_weighs_every_sample_alike_and_changes_nothing():
-    module = make_model(Config(model=plug("batch_norm")), 0)
+    module = make_job(Config(model=plug("batch_norm"))).model(0)
     learner = learner_of(module, 131)
     before, metrics = learner.flat.vector.clone(), evaluate(learner, 0)
     assert torch.equal(learner.flat.vector, before)
@@ -141,11 +141,11 @@ def test_a_column_of_outputs_is_not_broadcast_against_a_row_of_targets(name, exp
 
 def test_max_samples_caps_your_own_data():
     config = Config(dataset=plug("blobs"), model="mlp", max_samples=10)
-    assert [len(part) for part in make_shards(config, [0])[0]] == [10, 40]
+    assert [len(part) for part in make_job(config).shards([0])[0]] == [10, 40]
 
 
 def test_training_leaves_the_callers_random_state_alone():
-    learner = learner_of(make_model(Config(model=plug("perceptron")), 0), 10)
+    learner = learner_of(make_job(Config(model=plug("perceptron"))).model(0), 10)
     before = torch.get_rng_state()
     learner.train(0)
     assert torch.equal(torch.get_rng_state(), before)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from peerfl import Config, InputError
-from peerfl.learning.sources import make_model
+from peerfl.jobs import make_job
 from tests.support import user_code
 from tests.support.rig import Network, plug, simulate
 
@@ -53,7 +53,7 @@ def test_the_mix_reaches_every_tensor(tmp_path, name):
 
 def test_frozen_weights_stay_as_they_were_and_out_of_checkpoints(tmp_path):
     result = simulate(tmp_path, model=plug("frozen"), rounds=1)
-    start = make_model(Config(model=plug("frozen")), 0).state_dict()
+    start = make_job(Config(model=plug("frozen"))).model(0).state_dict()
     assert torch.equal(result.state_dict(1)["0.weight"], start["0.weight"])
     assert b"0.weight" not in (tmp_path / "node-1" / "checkpoint-1.safetensors").read_bytes()
 
@@ -149,7 +149,7 @@ def test_divergence_is_reported_once_and_undone(tmp_path, caplog):
     assert caplog.text.count("node 0: its own training diverged in round 0") == 1
     assert len(caplog.records) == 2
     assert result.summary["diverged_nodes"] == [0, 1]
-    start = make_model(Config(model=plug("perceptron")), 0).state_dict()
+    start = make_job(Config(model=plug("perceptron"))).model(0).state_dict()
     torch.testing.assert_close(result.state_dict(0), start)
 
 

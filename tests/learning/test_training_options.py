@@ -12,8 +12,8 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
 from peerfl import Config, InputError
+from peerfl.jobs import make_job
 from peerfl.learning import learner as learning
-from peerfl.learning.sources import make_model
 from tests.learning.test_learning import learner_of
 from tests.support.rig import plug, simulate
 
@@ -26,7 +26,7 @@ FACTORS = {
 
 @pytest.mark.parametrize("schedule", FACTORS)
 def test_training_is_one_plain_loop_over_the_whole_run(schedule):
-    ours, theirs = (make_model(Config(model=plug("tied")), 0) for _ in range(2))
+    ours, theirs = (make_job(Config(model=plug("tied"))).model(0) for _ in range(2))
     options = {"rounds": 3, "local_steps": 2, "schedule": schedule, "clip_grad": 0.1}
     learner = learner_of(ours, 70, keep_optimizer=True, weight_decay=0, **options)
     optimizer = torch.optim.SGD(theirs.parameters(), lr=0.03, momentum=0.9)
@@ -144,7 +144,7 @@ def test_a_personal_pattern_must_match_a_part(tmp_path, pattern, message):
 
 def test_divergence_is_undone_in_personal_layers_and_the_optimizer_too(tmp_path):
     result = simulate(tmp_path, lr=1e30, personal="0.*", keep_optimizer=True, rounds=1)
-    start = make_model(Config(model=plug("perceptron")), 0).state_dict()
+    start = make_job(Config(model=plug("perceptron"))).model(0).state_dict()
     torch.testing.assert_close(result.state_dict(0), start)
     assert "learner/layout" not in load_file(tmp_path / "node-0" / "checkpoint-1.safetensors")
 

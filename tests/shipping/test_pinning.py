@@ -14,8 +14,8 @@ from torch import nn
 
 import peerfl
 from peerfl.config.hub import pinned
+from peerfl.jobs import make_job
 from peerfl.learning.flat import FlatModel
-from peerfl.learning.sources import make_model
 from peerfl.network.parameters import Parameters
 from peerfl.topology import Topology
 from tests.support.checkpoints import WORDS, checkpoint, job, save_tokenizer
@@ -129,7 +129,7 @@ def test_the_handshake_names_what_differs_between_two_bases(hub, tmp_path, init,
     def site(name, rank=1):
         options = job(tmp_path, f"hf://{name}", init=init, lora=lora, nodes=2)
         config = pinned(peerfl.Config(**options))
-        return config, make_model(config, rank)
+        return config, make_job(config).model(rank)
 
     commit = hub.push(tmp_path / "first")
     ours = site(NAME, rank=0)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import peerfl
+from peerfl.jobs import make_job
 from peerfl.learning import pretrained
-from peerfl.learning.sources import make_model, make_shards
 from tests.support import harness
 from tests.support.tables import DISTILGPT2, MINILM, command, read_csv, reviews, write_csv
 
@@ -129,7 +129,7 @@ def test_a_language_model_predicts_each_token_of_a_long_text_once(tmp_path, name
     (tmp_path / name).write_text(json.dumps({"text": text}) if name == "t.jsonl" else text)
     files = {"dataset": str(tmp_path / name), "test_data": tmp_path / name}
     config = peerfl.Config(model=f"hf://{DISTILGPT2}", nodes=1, max_length=5, **files)
-    inputs, labels = make_shards(config, [0])[0][0].batch(np.arange(3))
+    inputs, labels = make_job(config).shards([0])[0][0].batch(np.arange(3))
     assert inputs["attention_mask"].sum(dim=1).tolist() == [5, 5, 2]
     following = labels[:, 1:][labels[:, 1:] != -100]
     decoded = pretrained.load_tokenizer(DISTILGPT2).decode([labels[0, 0], *following])
@@ -141,7 +141,7 @@ def test_what_cannot_be_loaded_safely_or_sensibly_is_refused(tmp_path):
 
     def load(name, **options):
         config = peerfl.Config(model=f"hf://{name}", dataset="t.txt", **options)
-        return make_model(config, 0)
+        return make_job(config).model(0)
 
     with pytest.raises(peerfl.InputError, match="not a causal language model"):
         load(MINILM)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import peerfl
+from peerfl.jobs import make_job
 from peerfl.learning.flat import FlatModel
-from peerfl.learning.sources import make_model
 from peerfl.network.parameters import Parameters
 from peerfl.topology import Topology
 from tests.support import harness
@@ -84,7 +84,7 @@ def test_the_handshake_names_another_schema_or_other_classes(tmp_path, old, new,
     options, path = sites(tmp_path, "risk"), tmp_path / "schema.json"
     command("schema", tmp_path / "site-1.csv", "--target", "risk", "--to", path)
     config = peerfl.Config(**options, schema=path)
-    flat, topology = FlatModel(make_model(config, 0)), Topology.of(config)
+    flat, topology = FlatModel(make_job(config).model(0)), Topology.of(config)
     ours = Parameters.of(config, flat, topology)
     assert ours.difference(Parameters.of(config, flat, topology).digests()) is None
     path.write_text(path.read_text().replace(old, new))

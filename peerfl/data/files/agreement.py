@@ -33,12 +33,6 @@ def schema_of(config: Config) -> Schema:
     return schema
 
 
-def keep_schema(config: Config, out: Path) -> None:
-    """The run's nodes, a resume and an export all read this copy."""
-    if config.reads_files:
-        schema_of(config).save(out / SCHEMA_FILE)
-
-
 def _complete(config: Config, schema: Schema, path: Path) -> Schema:
     """The flags choose what the file leaves open, and must agree with the rest."""
     target, text, columns = schema.target, schema.text, schema.columns

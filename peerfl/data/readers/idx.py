@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from peerfl.config.datasets import EMNIST_FOLDERS
-from peerfl.data import DATASETS
+from peerfl.config.datasets import DATASETS, EMNIST_FOLDERS
 from peerfl.data.corpus import SIDES, Chunk, Source
 from peerfl.errors import InputError
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from peerfl.data import DATASETS
+from peerfl.config.datasets import DATASETS
 from peerfl.data.corpus import SIDES, Chunk, Source
 from peerfl.data.tokens import tokenise
 from peerfl.errors import InputError

@@ -12,7 +12,7 @@ from peerfl.data.files.agreement import schema_of
 from peerfl.data.files.inference import infer
 from peerfl.data.files.schema import Schema
 from peerfl.data.files.table import read_table
-from peerfl.learning.sources import make_shards
+from peerfl.jobs import make_job
 from tests.support.tables import command, patients, write_csv
 
 
@@ -99,11 +99,11 @@ def test_a_slip_in_an_edited_schema_is_named(tmp_path, old, new, message):
 def test_one_file_is_divided_and_a_fifth_of_each_part_held_out(tmp_path):
     path = write_csv(tmp_path / "t.csv", [{"x": i % 7, "y": i} for i in range(150)])
     config = Config(dataset=str(path), target="y", nodes=3)
-    shards, target = make_shards(config, range(3)), schema_of(config).target
+    shards, target = make_job(config).shards(range(3)), schema_of(config).target
     assert [(len(train), len(test)) for train, test in shards] == [(40, 10)] * 3
     seen = [everything(part)[1] * target.std + target.mean for shard in shards for part in shard]
     assert sorted(np.concatenate(seen).round()) == list(range(150))
-    assert everything(make_shards(config, [2])[0][0])[1].equal(everything(shards[2][0])[1])
+    assert everything(make_job(config).shards([2])[0][0])[1].equal(everything(shards[2][0])[1])
 
 
 def test_a_site_may_lack_a_class_or_a_category(tmp_path):
@@ -113,11 +113,11 @@ def test_a_site_may_lack_a_class_or_a_category(tmp_path):
     files = str(tmp_path / "site-{rank}.csv")
     config = Config(dataset=files, target="risk", nodes=2, test_data=test)
     assert schema_of(config).classes == ("high", "low", "mild")
-    (small, shared), (large, _) = make_shards(config, range(2))
+    (small, shared), (large, _) = make_job(config).shards(range(2))
     assert (len(small), len(large), len(shared)) == (40, 90, 7)
     assert set(everything(small)[1].tolist()) == {1, 2}
     with pytest.raises(InputError, match=r"test.csv, row \d+, column 'risk': unknown class 'high'"):
-        make_shards(config.replace(classes="low,mild"), range(2))
+        make_job(config.replace(classes="low,mild")).shards(range(2))
 
 
 def test_flags_that_contradict_the_schema_are_refused(tmp_path):

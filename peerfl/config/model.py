@@ -34,6 +34,7 @@ NAMED: dict[str, Collection[str]] = {
     "attack": ("none", *ATTACKS),
 }
 CODE = in_scope(scopes.CODE)
+BUILT_IN_BATCH = 128  # samples, known to fit in memory with each built-in model
 
 
 def share_of(share: float, count: int) -> int:
@@ -254,6 +255,16 @@ class Config(JobOptions):
         if self.radius != "auto":
             return self.radius
         return "norm" if self.has_built_in_model or self.init == "independent" else "travel"
+
+    @property
+    def eval_batch_size(self) -> int:
+        """For evaluating and judging. Other models get training's, so that they fit in memory."""
+        return max(self.batch_size, BUILT_IN_BATCH if self.has_built_in_model else 1)
+
+    @property
+    def limits_judging(self) -> bool:
+        """Whether a large model is judged on fewer samples after a short round, to save time."""
+        return not self.has_built_in_model
 
     def resolved(self) -> Self:
         """With the dataset's own model and partition spelt out."""

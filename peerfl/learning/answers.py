@@ -13,7 +13,7 @@ IGNORED = -100  # the label that torch and transformers leave out of a loss
 Counted = Callable[[Tensor, Tensor], Tensor]  # which targets enter a user's loss
 
 
-class Answers:
+class OutputType:
     """Outputs that only the loss understands."""
 
     def terms(self, outputs: Any, targets: Any) -> int | None:
@@ -28,13 +28,13 @@ class Answers:
         raise InputError("label-flip needs classes or numbers as targets")
 
 
-class Numbers(Answers):
+class Regression(OutputType):
     def flipped(self, targets: Tensor) -> Tensor:
         return -targets
 
 
 @dataclass
-class YesOrNo(Answers):
+class Binary(OutputType):
     """One output for each target, which says yes above a threshold."""
 
     threshold: float
@@ -58,7 +58,7 @@ class YesOrNo(Answers):
 
 
 @dataclass
-class Classes(Answers):
+class Classes(OutputType):
     """A score for each of `count` classes, along one axis."""
 
     count: int

@@ -16,7 +16,6 @@ from peerfl.learning.learner import Learner
 from peerfl.learning.seeding import seeded
 from peerfl.support import plugins
 
-BUILT_IN_BATCH = 128
 LARGEST_EXPONENT = 709  # of a float
 
 
@@ -30,9 +29,7 @@ class Triggering(Protocol):
 
 
 def _batches(learner: Learner) -> Iterator[np.ndarray]:
-    """Other models get training's batch size, so that they fit wherever they train."""
-    config, count = learner.config, len(learner.test_data)
-    size = max(BUILT_IN_BATCH if config.has_built_in_model else 1, config.batch_size)
+    size, count = learner.config.eval_batch_size, len(learner.test_data)
     return iter(np.split(np.arange(count), range(size, count, size)))
 
 

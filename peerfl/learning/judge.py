@@ -33,7 +33,7 @@ class DataJudge:
     def __init__(self, learner: Learner) -> None:
         self.learner, self.task, self.config = learner, learner.task, learner.config
         size = sum(parameter.numel() for parameter in learner.module.parameters())
-        self._is_large = size >= LARGE_MODEL and not self.config.has_built_in_model
+        self._is_large = size >= LARGE_MODEL and self.config.limits_judging
         self.begin(0)
 
     def begin(self, round: int) -> None:
@@ -54,10 +54,8 @@ class DataJudge:
         return generator(self.config.seed, *self._keys).permutation(len(self.learner.train_data))
 
     def _load(self, indices: np.ndarray) -> Sample:
-        """In batches no larger than training's, so that judging fits wherever training does."""
         learner, config = self.learner, self.config
-        size = len(indices) if config.has_built_in_model else config.batch_size
-        parts = np.array_split(indices, math.ceil(len(indices) / size))
+        parts = np.array_split(indices, math.ceil(len(indices) / config.eval_batch_size))
         with seeded(config, *self._keys):
             return [(learner.batch(learner.train_data, part), len(part)) for part in parts]
 

@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from peerfl.errors import InputError
-from peerfl.learning.answers import IGNORED, Answers, Numbers, YesOrNo, class_axes, classes_on
+from peerfl.learning.answers import IGNORED, Binary, OutputType, Regression, class_axes, classes_on
 
 Loss = Callable[[Any, Any], Tensor]
 
 
 def built_in(
     name: str, outputs: Any, targets: Any, choose_axis: Callable[[list[int]], int]
-) -> tuple[Loss, Answers]:
+) -> tuple[Loss, OutputType]:
     if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
         raise InputError(
             "a model with several outputs, or data with several targets, needs a --loss"
@@ -24,16 +24,16 @@ def built_in(
         name = "mse" if targets.is_floating_point() else "bce" if one_each else "cross-entropy"
     if name == "cross-entropy":
         if outputs.shape == targets.shape and outputs.numel() > len(outputs):
-            return _soft_cross_entropy, Answers()
+            return _soft_cross_entropy, OutputType()
         if (axes := class_axes(outputs, targets)) and (targets == targets.long()).all():
             classes = classes_on(choose_axis(axes) if axes[1:] else axes[0], outputs)
             return lambda o, t: functional.cross_entropy(*classes.arranged(o.float(), t)), classes
     elif one_each and not _transposed(outputs, targets):
         if name == "bce":
-            return _bce, YesOrNo(threshold=0.0)
+            return _bce, Binary(threshold=0.0)
         loss = functional.mse_loss if name == "mse" else functional.l1_loss
         # (N, 1) against (N,) would silently broadcast to (N, N).
-        return lambda o, t: loss(o.float().reshape(t.shape), t.float()), Numbers()
+        return lambda o, t: loss(o.float().reshape(t.shape), t.float()), Regression()
     kind = str(targets.dtype).removeprefix("torch.")
     raise InputError(
         f"the loss {name} cannot compare outputs of shape {tuple(outputs.shape)} with {kind} "

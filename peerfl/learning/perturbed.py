@@ -14,7 +14,7 @@ from torch.nn.functional import one_hot
 from torch.utils._pytree import tree_leaves
 
 from peerfl.errors import InputError
-from peerfl.learning.answers import Answers, Classes, YesOrNo
+from peerfl.learning.answers import Binary, Classes, OutputType
 from peerfl.learning.calling import caller, map_tensors
 from peerfl.learning.flat import FlatModel, as_real
 from peerfl.learning.judge import without_cudnn
@@ -25,7 +25,6 @@ from peerfl.support.randomness import generator
 SAMPLE = 256  # inputs, unless they hold more than `SAMPLE_NUMBERS`
 SAMPLE_NUMBERS = 2**23
 SMALLEST_SAMPLE = 16
-BUILT_IN_BATCH = 128
 NOT_A_CLASSIFIER = (
     "--anti-backdoor needs a classifier that gives each example one class; it has no defence "
     "for regression, language models, or several labels an example"
@@ -70,8 +69,7 @@ class PerturbedModel:
             numbers = sum(map(Tensor.numel, _tensors(learner.batch(data, order[:1])[0])))
             size = min(SAMPLE, max(SMALLEST_SAMPLE, SAMPLE_NUMBERS // max(numbers, 1)))
             inputs = learner.batch(data, order[:size])[0]
-            batch_size = BUILT_IN_BATCH if config.has_built_in_model else config.batch_size
-            return cls(learner.flat, task.outputs, inputs, batch_size)
+            return cls(learner.flat, task.outputs, inputs, config.eval_batch_size)
 
     @classmethod
     def on(cls, flat: FlatModel, inputs: Any) -> Self:
@@ -221,8 +219,8 @@ class PerturbedModel:
         return torch.cat(scores, dim=1), torch.cat(gradients, dim=1)
 
 
-def classifies(answers: Answers) -> bool:
-    return answers.one_per_example if isinstance(answers, Classes) else isinstance(answers, YesOrNo)
+def classifies(answers: OutputType) -> bool:
+    return answers.one_per_example if isinstance(answers, Classes) else isinstance(answers, Binary)
 
 
 def _tensors(inputs: Any) -> list[Tensor]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from peerfl.learning.answers import Answers, Numbers, YesOrNo, class_axes, classes_on
+from peerfl.learning.answers import Binary, OutputType, Regression, class_axes, classes_on
 from peerfl.learning.losses import Loss
 
 log = logging.getLogger("peerfl")
@@ -31,19 +31,21 @@ SHAPES: tuple[Callable[[Tensor, Tensor], Pair], ...] = (
 )
 
 
-def probed(loss: Loss, outputs: Any, targets: Any) -> tuple[Loss, Answers]:
+def probed(loss: Loss, outputs: Any, targets: Any) -> tuple[Loss, OutputType]:
     if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
-        return loss, Answers()
+        return loss, OutputType()
     outputs = outputs.detach().to(torch.promote_types(outputs.dtype, torch.float32))
     if outputs.numel() == targets.numel():
         loss = _without_broadcasting(loss, outputs, targets)
         threshold = _threshold(loss, outputs, targets)
-        return loss, Numbers() if threshold is None else YesOrNo(threshold, partial(_counted, loss))
+        return loss, Regression() if threshold is None else Binary(
+            threshold, partial(_counted, loss)
+        )
     margins = {axis: _margin(loss, axis, outputs, targets) for axis in class_axes(outputs, targets)}
     if rewarded := [axis for axis in margins if margins[axis] > 0]:
         axis = max(rewarded, key=margins.__getitem__)
         return loss, classes_on(axis, outputs, partial(_counted, loss))
-    return loss, Numbers() if targets.is_floating_point() else Answers()
+    return loss, Regression() if targets.is_floating_point() else OutputType()
 
 
 def _value(loss: Loss, outputs: Tensor, targets: Tensor) -> float:

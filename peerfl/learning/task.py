@@ -14,7 +14,14 @@ from torch import Tensor, nn
 from peerfl.config import Config
 from peerfl.errors import InputError
 from peerfl.learning import losses
-from peerfl.learning.answers import Answers, NextToken, Numbers, YesOrNo, class_axes, classes_on
+from peerfl.learning.answers import (
+    Binary,
+    NextToken,
+    OutputType,
+    Regression,
+    class_axes,
+    classes_on,
+)
 from peerfl.learning.calling import caller, signature_of, takes_keywords
 from peerfl.learning.probing import probed
 from peerfl.support import plugins
@@ -32,7 +39,7 @@ def blaming(config: Config) -> AbstractContextManager[None]:
 class Task:
     """Inputs go to the model, and its outputs and the targets to a loss."""
 
-    answers: Answers
+    answers: OutputType
     reports_perplexity = False
 
     def __init__(self, config: Config, module: nn.Module, inputs: Any, targets: Any) -> None:
@@ -41,7 +48,7 @@ class Task:
 
     def _choose_loss(
         self, module: nn.Module, inputs: Any, targets: Any
-    ) -> tuple[losses.Loss, Answers]:
+    ) -> tuple[losses.Loss, OutputType]:
         name = self.config.loss
         # A user's loss may well expect the model's outputs whole.
         self._takes_logits = not plugins.is_reference(name) or takes_keywords(module, inputs)
@@ -90,17 +97,17 @@ class KeywordTask(Task):
         self.reports_perplexity = _generates(module)
 
     @staticmethod
-    def _read(module: nn.Module, logits: Any, targets: Any) -> Answers:
+    def _read(module: nn.Module, logits: Any, targets: Any) -> OutputType:
         if not (isinstance(logits, Tensor) and isinstance(targets, Tensor)):
-            return Answers()
+            return OutputType()
         if _predicts_next_token(module):
             return NextToken(logits.shape[-1], -1, one_per_example=False)
         if getattr(getattr(module, "config", None), "problem_type", "") == MULTI_LABEL:
-            return YesOrNo(threshold=0.0)
+            return Binary(threshold=0.0)
         if targets.is_floating_point():
-            return Numbers()
+            return Regression()
         axes = class_axes(logits, targets)
-        return classes_on(axes[-1], logits) if axes else Answers()
+        return classes_on(axes[-1], logits) if axes else OutputType()
 
     def run(self, inputs: Any, targets: Any) -> tuple[Any, Tensor]:
         with blaming(self.config):

@@ -36,11 +36,12 @@ def hub(tmp_path, monkeypatch):
         constants = huggingface_hub.constants
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        # Clients keep the address that they were made with, and outlive the test.
+        usual = constants.ENDPOINT
+        address = property(lambda _: hub.url, lambda api, _: vars(api).update(endpoint=usual))
+        monkeypatch.setattr(huggingface_hub.HfApi, "endpoint", address, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        # Clients that exist already keep the address that they were made with.
-        address = property(lambda _: hub.url, lambda *_: None)
-        monkeypatch.setattr(huggingface_hub.HfApi, "endpoint", address, raising=False)
         yield hub
         hub.shutdown()
 

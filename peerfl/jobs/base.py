@@ -13,7 +13,7 @@ from peerfl.config.datasets import DATASETS
 from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.data.files.schema import Schema
 from peerfl.data.samples import Shard
-from peerfl.jobs.weights import WEIGHTS
+from peerfl.jobs.weights import WEIGHTS, read_weights
 from peerfl.learning import models, own_code
 from peerfl.learning.seeding import seeded
 from peerfl.results.folder import NodeFolder
@@ -81,6 +81,7 @@ class Job(ABC):
 
     def export(self, node: NodeFolder, folder: Path, merge: bool) -> str:
         """Writes the node's final model into `folder`, and returns the model's name."""
+        read_weights(node.model)  # which refuses a damaged file
         shutil.copyfile(node.model, folder / WEIGHTS)
         self.keep_schema(folder)
         return Path(self.config.model_name).name  # a user's path means nothing elsewhere

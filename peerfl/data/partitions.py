@@ -36,12 +36,12 @@ def dirichlet(targets: np.ndarray, beta: float, nodes: int, rng: np.random.Gener
 def natural(
     train_users: np.ndarray, test_users: np.ndarray, nodes: int, rng: np.random.Generator
 ) -> tuple[Rows, Rows]:
-    """Deals whole users like cards, and returns the training rows and the test rows."""
+    """The training rows and the test rows, with whole users assigned to the nodes in turn."""
     trained, tested = np.unique(train_users), np.unique(test_users)
     _require(len(trained), "users with training samples", nodes)
     both = rng.permutation(np.intersect1d(trained, tested))
 
-    # Users on both sides go first. On each side the deal then carries on from the same node,
+    # Users on both sides go first. On each side assigning then continues from the same node,
     # so no node gets a second user before every node has one.
     owner = np.empty(max(trained[-1], tested[-1]) + 1, np.int64)
     for users in (trained, tested):

@@ -1,4 +1,4 @@
-"""What a model's outputs mean: classes, yes or no, numbers, the next token, or something else."""
+"""The types of a model's outputs: classes, binary, regression, the next token, or unknown."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Runs a text classifier so that no row's answer depends on the other rows of its batch.
+"""Runs a text classifier so that no row's output depends on the other rows of its batch.
 
 Most models ignore padding on the right. XLNet answers from the last position, and FNet or ConvBERT
 mix padding into the text. BART and T5 fail on rows with unequal numbers of end-of-text tokens.

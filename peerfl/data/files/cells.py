@@ -60,7 +60,7 @@ def looks_measured(cell: str) -> bool:
 
 
 def days(cell: str) -> float:
-    """Since 1970, or NaN for a gap. Only the year-first order cannot be misread."""
+    """Since 1970, or NaN if it is missing. Only the year-first order cannot be misread."""
     if is_gap(cell):
         return math.nan
     try:
@@ -81,7 +81,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def number(cell: str, mark: str | None) -> float:
-    """A cell's value under that decimal mark, or NaN for a gap."""
+    """A cell's value under that decimal mark, or NaN if it is missing."""
     if mark != "," and _PLAIN.fullmatch(cell):
         return float(cell)
     text = _bare(cell)

@@ -28,7 +28,7 @@ class Features:
     width: int
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        """The scaled numbers, their marks for gaps, then each category's one-hot vector."""
+        """The scaled numbers, their missing-value marks, then each category's one-hot vector."""
         numbers, count = self.numbers[rows], self.numbers.shape[1]
         vectors = np.zeros((len(rows), self.width), np.float32)
         vectors[:, :count] = np.nan_to_num(numbers)
@@ -43,7 +43,7 @@ def features(table: Table, schema: Schema) -> Features:
     scaled = np.empty((len(table), len(numeric)), np.float32)
     for i, column in enumerate(numeric):
         values = (dates if column.kind == "date" else numbers)(table, column.name)
-        scaled[:, i] = _tame((values - column.mean) / column.std)
+        scaled[:, i] = _soft_clip((values - column.mean) / column.std)
     places, start = np.empty((len(table), len(categorical)), np.int32), 2 * len(numeric)
     for i, each in enumerate(categorical):
         slots = table.convert(table.column(each.name), _slots(each), np.int32)
@@ -99,7 +99,7 @@ def _no_target(cell: str) -> str:
     return f"the target is missing ({cell!r}); fill it in or remove the row"
 
 
-def _tame(scaled: np.ndarray) -> np.ndarray:
+def _soft_clip(scaled: np.ndarray) -> np.ndarray:
     """Logarithmic far out, since the scaling comes from one site and another's may be wider."""
     inside = scaled.clip(-LINEAR_RANGE, LINEAR_RANGE)
     return inside + np.sign(scaled) * np.log1p(np.abs(scaled - inside))

@@ -156,7 +156,7 @@ def _usual_values(table: Table) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _person_ids(column: Column) -> np.ndarray:
-    """Equal for equal cells, unless these stand for nobody: a gap, a zero, or a usual value."""
+    """Equal for equal cells, unless these stand for nobody: missing, zero, or a usual value."""
     counts, rows = np.bincount(column.codes), len(column.codes)
     named = _holds_names(column)
     places = np.arange(len(counts), dtype=np.int32)

@@ -32,7 +32,7 @@ class Number(_Strict):
 
     @property
     def width(self) -> int:
-        """The scaled value, and a mark for a gap."""
+        """The scaled value, and a mark for a missing one."""
         return 2
 
 
@@ -49,7 +49,7 @@ class Category(_Strict):
 
     @property
     def width(self) -> int:
-        """A gap, the listed categories, and the buckets that the others are hashed into."""
+        """A missing value, the listed categories, and the buckets that the others are hashed into."""
         return 1 + len(self.categories) + self.buckets
 
 

@@ -49,7 +49,7 @@ class Category(_Strict):
 
     @property
     def width(self) -> int:
-        """A missing value, the listed categories, and the buckets that the others are hashed into."""
+        """A missing value, the listed categories, and the buckets that others are hashed into."""
         return 1 + len(self.categories) + self.buckets
 
 

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from peerfl.attacks.noise import DEVIATION
 from peerfl.config import Config
-from peerfl.data import DATASETS
+from peerfl.config.datasets import DATASETS
 from peerfl.defense.sketch import shared_sketch
+from peerfl.jobs import make_job
 from peerfl.learning import models
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
 from peerfl.learning.seeding import seeded
-from peerfl.learning.sources import make_shards
 from peerfl.node.member import Member
 from peerfl.protocol.exchange import Step
 from peerfl.support.stopwatch import Stopwatch
@@ -35,7 +35,7 @@ def paper_model(name: str, device: str = "cpu") -> FlatModel:
 def make_member(flat: FlatModel, degree: int, rule: str) -> Member:
     """Rank 0, with neighbours 1 to `degree`."""
     config = Config(nodes=degree + 1, rule=rule)
-    judge = DataJudge(Learner(config, 0, flat, make_shards(config, [0])[0]))
+    judge = DataJudge(Learner(config, 0, flat, make_job(config).shards([0])[0]))
     return Member(config, 0, flat, Topology.of(config), judge, judge)
 
 

@@ -10,15 +10,15 @@ from benchmarks import baselines
 from benchmarks.results import Result, Row, Setup
 from benchmarks.timing import median_seconds
 from peerfl.config import Config
-from peerfl.data import DATASETS
+from peerfl.config.datasets import DATASETS
+from peerfl.jobs import make_job
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.learner import Learner
-from peerfl.learning.sources import make_model, make_shards
 
 
 def make_learner(config: Config) -> Learner:
-    flat = FlatModel(make_model(config, 0).to(config.device), own_storage=True)
-    return Learner(config, 0, flat, make_shards(config, [0])[0])
+    flat = FlatModel(make_job(config).model(0).to(config.device), own_storage=True)
+    return Learner(config, 0, flat, make_job(config).shards([0])[0])
 
 
 def plain_model(learner: Learner) -> torch.nn.Module:

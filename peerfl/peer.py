@@ -20,7 +20,7 @@ from peerfl.errors import InputError
 from peerfl.launch import joining
 from peerfl.learning.evaluation import as_numbers
 from peerfl.learning.flat import FlatModel
-from peerfl.learning.optimizers import Effort
+from peerfl.learning.optimizers import LearningRateSum
 from peerfl.learning.perturbed import PerturbedModel
 from peerfl.network.transport import carry_out, connect, rejoin, skip_if_behind
 from peerfl.node import machine
@@ -161,7 +161,7 @@ class Peer:
         carry_on(self._stored_config, folder)
 
     def _begin_round(self) -> None:
-        self._round, self._effort = Round(self._member, self.round), Effort()
+        self._round, self._effort = Round(self._member, self.round), LearningRateSum()
         self._round.watch.switch("train")
 
     def _count_step(self, optimizer: torch.optim.Optimizer, *call: object) -> None:

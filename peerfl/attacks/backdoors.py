@@ -9,15 +9,15 @@ from torch import Tensor
 from peerfl.attacks.base import OwnData, View
 from peerfl.attacks.poisoning import Poisoning
 from peerfl.config import Config
+from peerfl.config.datasets import DATASETS
 from peerfl.config.triggers import built_in_conflicts
-from peerfl.data import DATASETS
 from peerfl.data.triggers import Blend, Patch, Tokens, make_trigger
 from peerfl.defense.backdoor import search
 from peerfl.defense.backdoor.guard import TEST_ROWS, AntiBackdoor
 from peerfl.errors import InputError
-from peerfl.learning.answers import Classes
 from peerfl.learning.calling import map_tensors
 from peerfl.learning.learner import Learner
+from peerfl.learning.outputs import Classes
 from peerfl.learning.perturbed import PerturbedModel, classifies
 from peerfl.support import plugins
 
@@ -73,10 +73,10 @@ class Backdoor(Poisoning):
 
     def check(self, learner: Learner) -> None:
         """Refuses a task, a target or a trigger with which success cannot be measured."""
-        answers, name = learner.task.answers, f"--attack {self.config.attack}"
-        if not classifies(answers):
+        output_type, name = learner.task.output_type, f"--attack {self.config.attack}"
+        if not classifies(output_type):
             raise InputError(f"{name} needs a classifier that gives each example one class")
-        count = answers.count if isinstance(answers, Classes) else 2
+        count = output_type.count if isinstance(output_type, Classes) else 2
         if self.target not in range(count):
             raise InputError(f"{name} aims at class {self.target!r}, not one of 0 to {count - 1}")
         if type(self).trigger is not Backdoor.trigger:

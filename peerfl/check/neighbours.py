@@ -9,7 +9,8 @@ import grpc
 
 from peerfl.config import Config
 from peerfl.defense import needs
-from peerfl.learning.sources import make_flat, make_model
+from peerfl.jobs import make_job
+from peerfl.learning.flat import make_flat
 from peerfl.network.grpc.connector import UNREACHED
 from peerfl.network.grpc.dialing import CHECKING, deadline, probe
 from peerfl.network.grpc.handshake import Finding, Refused, is_check
@@ -30,7 +31,7 @@ class Survey:
         needs.require_enough_models(make_rule(config), config, roster.topology)
         self.address, self._timeout = own_address(config, roster), config.timeout
         # A new model, for the handshake compares the initial weights.
-        flat = make_flat(config, make_model(config, roster.rank), "cpu")
+        flat = make_flat(config, make_job(config).model(roster.rank), "cpu")
         self._handshake = make_handshake(config, roster, flat)
         self._listener: Listener | None = None
         self._tried: dict[int, Finding] = {}

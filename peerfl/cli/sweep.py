@@ -10,7 +10,7 @@ from peerfl.cli.options import GroupedCommand, config_options
 
 if TYPE_CHECKING:
     from peerfl.results.outcome import Outcome
-    from peerfl.sweep import Cell, Grid
+    from peerfl.sweep.grid import Cell, Grid
 
 
 @click.command(cls=GroupedCommand)

@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_map, tree_map_only
 
 from peerfl.errors import InputError
-from peerfl.learning.answers import IGNORED
 from peerfl.learning.learner import Learner
+from peerfl.learning.outputs import IGNORED
 from peerfl.learning.seeding import seeded
 from peerfl.support import plugins
 
@@ -55,9 +55,9 @@ def evaluate(
         for indices in _batches(learner):
             inputs, targets = learner.batch(learner.test_data, indices)
             outputs, loss = task.run(inputs, targets)
-            terms = task.answers.terms(outputs, targets)
+            terms = task.output_type.terms(outputs, targets)
             losses.append((float(loss), len(indices) if terms is None else terms))
-            if (right := task.answers.correct(outputs, targets)) is not None:
+            if (right := task.output_type.correct(outputs, targets)) is not None:
                 correct.append(right)
             if backdoor:
                 fooled.append(_fooled(learner, backdoor, inputs, targets))
@@ -122,7 +122,7 @@ def _joined(parts: tuple[Any, ...], filler: int) -> Any:
 
 def _fooled(learner: Learner, backdoor: Triggering, inputs: Any, targets: Tensor) -> Tensor:
     outputs = learner.task.outputs(backdoor.triggered(inputs))
-    right = learner.task.answers.correct(outputs, torch.full_like(targets, backdoor.target))
+    right = learner.task.output_type.correct(outputs, torch.full_like(targets, backdoor.target))
     assert right is not None
     # Inputs that belong to the target anyway say nothing about the trigger, nor do unlabelled ones.
     labels = targets.flatten()

@@ -12,10 +12,10 @@ from torch.nn.functional import cross_entropy
 
 from peerfl.data.samples import Batch
 from peerfl.errors import InputError
-from peerfl.learning.answers import Classes, NextToken
 from peerfl.learning.evaluation import mean_loss
 from peerfl.learning.flat import as_real
 from peerfl.learning.learner import Learner
+from peerfl.learning.outputs import Classes, NextToken
 from peerfl.learning.seeding import seeded
 from peerfl.support.randomness import generator
 
@@ -46,7 +46,7 @@ class DataJudge:
     @property
     def _size(self) -> int:
         trained = self.learner.last_steps * self.config.batch_size
-        fewest = FEWEST_TEXTS if isinstance(self.task.answers, NextToken) else FEWEST_EXAMPLES
+        fewest = FEWEST_TEXTS if isinstance(self.task.output_type, NextToken) else FEWEST_EXAMPLES
         affordable = max(fewest, trained // TRAINED_PER_JUDGED)
         return min(SAMPLE, affordable) if self._is_large else SAMPLE
 
@@ -76,8 +76,8 @@ class DataJudge:
 
     @property
     def classes(self) -> int:
-        if isinstance(answers := self.task.answers, Classes):
-            return answers.count
+        if isinstance(output_type := self.task.output_type, Classes):
+            return output_type.count
         batch, _ = self._sample(self.config.batch_size)[0]
         with self.learner.flat.trying(self.learner.flat.parameters), torch.no_grad():
             outputs = self.task.run(*batch)[0]
@@ -86,7 +86,7 @@ class DataJudge:
         return outputs.shape[1]
 
     def flipped(self, targets: Any) -> Tensor:
-        return self.task.answers.flipped(targets)
+        return self.task.output_type.flipped(targets)
 
     @torch.no_grad()
     def _loss(self, parameters: Tensor, sample: Sample) -> float:
@@ -94,7 +94,7 @@ class DataJudge:
         with self.learner.flat.trying(parameters):
             for (inputs, targets), examples in sample:
                 outputs, loss = self.task.run(inputs, targets)
-                terms = self.task.answers.terms(outputs, targets)
+                terms = self.task.output_type.terms(outputs, targets)
                 losses.append((float(loss), examples if terms is None else terms))
         return mean_loss(losses)
 
@@ -107,7 +107,7 @@ class DataJudge:
         A model first learns which classes are common, which raises its balanced loss. Judged by
         that loss, an attacker who undoes this learning would seem the best of neighbours.
         """
-        classes, own = self.task.answers, self.learner.flat.parameters
+        classes, own = self.task.output_type, self.learner.flat.parameters
         if isinstance(classes, Classes) and classes.one_per_example:
             if self._beats_chance is None:
                 loss = self._balanced_entropy(own, classes)

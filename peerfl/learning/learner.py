@@ -14,8 +14,8 @@ from peerfl.config import Config
 from peerfl.data.samples import Batch, Fields, Samples, Shard, StreamSamples
 from peerfl.errors import InputError
 from peerfl.learning import optimizers
-from peerfl.learning.answers import Classes, NextToken
 from peerfl.learning.flat import FlatModel
+from peerfl.learning.outputs import Classes, NextToken
 from peerfl.learning.seeding import seeded
 from peerfl.learning.task import blaming, make_task
 from peerfl.support import heartbeat
@@ -48,15 +48,15 @@ class Learner:
 
     def _check_logits_fit(self) -> None:
         """`--metrics` gets all the outputs at once, and a language model's are huge."""
-        answers, count = self.task.answers, len(self.test_data)
-        if not isinstance(answers, Classes) or answers.one_per_example:
+        output_type, count = self.task.output_type, len(self.test_data)
+        if not isinstance(output_type, Classes) or output_type.one_per_example:
             return
-        if not isinstance(answers, NextToken) and answers.count < VOCABULARY:
+        if not isinstance(output_type, NextToken) and output_type.count < VOCABULARY:
             return
         size = self.config.batch_size
         batches = np.split(np.arange(count), range(size, count, size))
         longest = max(self.batch(self.test_data, each)[1].numel() // len(each) for each in batches)
-        if (needed := 4 * count * longest * answers.count) > MAX_LOGITS:
+        if (needed := 4 * count * longest * output_type.count) > MAX_LOGITS:
             raise InputError(
                 f"--metrics would get {needed / 1e9:.1f} GB of logits for the {count:,} test texts "
                 f"of node {self.rank}, and the limit is {MAX_LOGITS / 1e9:g} GB; "
@@ -112,7 +112,7 @@ class Learner:
         self, round: int, poison: Callable[[Any, Any], Batch] | None = None, spent: float = 0.0
     ) -> float:
         """Returns the effort. `spent` is the part of `--round-seconds` that went on other work."""
-        config, effort, begun = self.config, optimizers.Effort(), time.monotonic()
+        config, effort, begun = self.config, optimizers.LearningRateSum(), time.monotonic()
         steps = config.local_steps or config.local_epochs * self._steps_in_an_epoch()
         limit, progress = None if config.round_seconds else steps, 0.0
         self.module.train()

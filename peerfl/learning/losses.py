@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from peerfl.errors import InputError
-from peerfl.learning.answers import IGNORED, Binary, OutputType, Regression, class_axes, classes_on
+from peerfl.learning.outputs import IGNORED, Binary, OutputType, Regression, class_axes, classes_on
 
 Loss = Callable[[Any, Any], Tensor]
 

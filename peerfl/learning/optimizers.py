@@ -69,7 +69,7 @@ def follow_schedule(optimizer: Any, config: Config, rounds_done: float) -> None:
         group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
 
 
-class Effort:
+class LearningRateSum:
     """How far a round's steps would move a model if every gradient were the same unit vector."""
 
     def __init__(self) -> None:

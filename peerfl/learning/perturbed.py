@@ -14,11 +14,11 @@ from torch.nn.functional import one_hot
 from torch.utils._pytree import tree_leaves
 
 from peerfl.errors import InputError
-from peerfl.learning.answers import Binary, Classes, OutputType
 from peerfl.learning.calling import caller, map_tensors
 from peerfl.learning.flat import FlatModel, as_real
 from peerfl.learning.judge import without_cudnn
 from peerfl.learning.learner import Learner
+from peerfl.learning.outputs import Binary, Classes, OutputType
 from peerfl.learning.seeding import seeded
 from peerfl.support.randomness import generator
 
@@ -62,7 +62,7 @@ class PerturbedModel:
     def of(cls, learner: Learner) -> Self:
         """On a node's training data."""
         config, data, task = learner.config, learner.train_data, learner.task
-        if not classifies(task.answers):
+        if not classifies(task.output_type):
             raise InputError(NOT_A_CLASSIFIER)
         order = generator(config.private_seed, "patterns", learner.rank).permutation(len(data))
         with seeded(config, "patterns", learner.rank):
@@ -219,8 +219,12 @@ class PerturbedModel:
         return torch.cat(scores, dim=1), torch.cat(gradients, dim=1)
 
 
-def classifies(answers: OutputType) -> bool:
-    return answers.one_per_example if isinstance(answers, Classes) else isinstance(answers, Binary)
+def classifies(output_type: OutputType) -> bool:
+    return (
+        output_type.one_per_example
+        if isinstance(output_type, Classes)
+        else isinstance(output_type, Binary)
+    )
 
 
 def _tensors(inputs: Any) -> list[Tensor]:

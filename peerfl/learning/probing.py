@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from peerfl.learning.answers import Binary, OutputType, Regression, class_axes, classes_on
 from peerfl.learning.losses import Loss
+from peerfl.learning.outputs import Binary, OutputType, Regression, class_axes, classes_on
 
 log = logging.getLogger("peerfl")
 Pair = tuple[Tensor, Tensor]

@@ -1,7 +1,7 @@
 """How a batch becomes outputs and a loss. It is settled once, on a node's first batch.
 
 Training, evaluation, the judge and the attacks on data all go through a `Task`, and read its
-`answers` instead of guessing from shapes.
+`output_type` instead of guessing from shapes.
 """
 
 import logging
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from peerfl.config import Config
 from peerfl.errors import InputError
 from peerfl.learning import losses
-from peerfl.learning.answers import (
+from peerfl.learning.calling import caller, signature_of, takes_keywords
+from peerfl.learning.outputs import (
     Binary,
     NextToken,
     OutputType,
@@ -22,7 +23,6 @@ from peerfl.learning.answers import (
     class_axes,
     classes_on,
 )
-from peerfl.learning.calling import caller, signature_of, takes_keywords
 from peerfl.learning.probing import probed
 from peerfl.support import plugins
 
@@ -39,12 +39,12 @@ def blaming(config: Config) -> AbstractContextManager[None]:
 class Task:
     """Inputs go to the model, and its outputs and the targets to a loss."""
 
-    answers: OutputType
+    output_type: OutputType
     reports_perplexity = False
 
     def __init__(self, config: Config, module: nn.Module, inputs: Any, targets: Any) -> None:
         self.config, self._call = config, caller(module, inputs)
-        self._loss, self.answers = self._choose_loss(module, inputs, targets)
+        self._loss, self.output_type = self._choose_loss(module, inputs, targets)
 
     def _choose_loss(
         self, module: nn.Module, inputs: Any, targets: Any
@@ -93,7 +93,7 @@ class KeywordTask(Task):
 
     def __init__(self, config: Config, module: nn.Module, inputs: Any, targets: Any) -> None:
         self.config, self._call, self._takes_logits = config, caller(module, inputs), True
-        self.answers = self._read(module, self.run(inputs, targets)[0], targets)
+        self.output_type = self._read(module, self.run(inputs, targets)[0], targets)
         self.reports_perplexity = _generates(module)
 
     @staticmethod

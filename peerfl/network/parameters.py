@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from peerfl.config import Config
-from peerfl.config.hub import Source
+from peerfl.config.options import in_scope
+from peerfl.config.scopes import HANDSHAKE
 from peerfl.config.settings import flag
-from peerfl.data.files.agreement import schema_of
 from peerfl.data.files.cells import key
 from peerfl.defense import needs
-from peerfl.learning.checkpoints import tokenizer_digest
+from peerfl.jobs import make_job
+from peerfl.jobs.base import FOLDER
 from peerfl.learning.pretrained import pretrained_parameters
 from peerfl.network.fingerprint import FINGERPRINT, alike, fingerprint
 from peerfl.node.member import make_rule
@@ -25,17 +26,12 @@ from peerfl.topology import Topology
 if TYPE_CHECKING:
     from peerfl.learning.flat import FlatModel
 
-SETTINGS = (
-    *("run_id", "nodes", "rounds", "seed", "init", "rule", "gamma", "kappa", "alpha"),
-    *("sketch_size", "hash_seed", "wire_dtype", "settle", "horizon", "radius", "weigh"),
-    *("pull_budget", "wire_bits"),
-)
+SETTINGS = in_scope(HANDSHAKE)
 GRAPH, SHAPES, INITIAL, FROZEN = "topology", "model shapes", "initial weights", "frozen weights"
 SCHEMA, CLASSES, TOKENIZER = "schema", "classes", "tokenizer"
 REVISION, PRETRAINED = "model revision", "pretrained weights"
 NAMES = (*SETTINGS, GRAPH, SHAPES, SCHEMA, CLASSES, TOKENIZER, REVISION)  # compared exactly
 WEIGHTS = (INITIAL, FROZEN, PRETRAINED)  # compared with a tolerance
-FOLDER = "none"  # the revision of a folder, which may be a copy of any
 DIGEST_SIZE = 8
 SIZE = DIGEST_SIZE * len(NAMES) + FINGERPRINT.size * len(WEIGHTS)
 SEEDING_ADVICE = "call torch.manual_seed with one seed on every node before making the model"
@@ -49,7 +45,7 @@ class Parameters:
 
     @staticmethod
     def of(config: Config, flat: "FlatModel", topology: Topology) -> "Parameters":
-        schema = schema_of(config) if config.reads_files else None
+        job = make_job(config).digest()
         values = {name: getattr(config, name) for name in SETTINGS} | {
             "rule": Path(config.rule).name,  # a user's file may lie elsewhere on each host
             "horizon": config.decay_rounds,
@@ -58,13 +54,12 @@ class Parameters:
             "wire_bits": config.bits,
             GRAPH: (hashlib.sha256(topology.links.tobytes()).digest(), topology.probability),
             SHAPES: flat.shapes(),
-            SCHEMA: schema and schema.digest(),
-            CLASSES: ",".join(map(key, schema.classes if schema else config.class_names)),
+            SCHEMA: job.schema,
+            CLASSES: ",".join(map(key, job.classes)),
+            TOKENIZER: job.tokenizer,
+            REVISION: job.revision,
         }
-        if name := config.pretrained:
-            values[REVISION] = Source.of(name).commit or FOLDER
-            values[TOKENIZER] = tokenizer_digest(name) if config.reads_files else None
-        return Parameters(values, _fingerprints(config, flat), config.model if name else None)
+        return Parameters(values, _fingerprints(config, flat), job.revision and config.model)
 
     def digests(self) -> bytes:
         """What we tell another node, in `SIZE` bytes."""

@@ -49,7 +49,7 @@ class MixingHarm:
         with seeded(learner.config, "evaluate", learner.rank, round):
             inputs, targets = learner.batch(learner.test_data, indices)
             outputs, loss = learner.task.run(inputs, targets)
-        if not self._scale and learner.task.answers.correct(outputs, targets) is not None:
+        if not self._scale and learner.task.output_type.correct(outputs, targets) is not None:
             self._scale = math.log(2)
         return float(loss)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from peerfl.attacks.backdoors import Backdoor
 from peerfl.config import Config
+from peerfl.data.samples import Shard
 from peerfl.defense.base import Work
 from peerfl.errors import InputError
 from peerfl.learning.evaluation import evaluate
@@ -19,7 +20,6 @@ from peerfl.learning.flat import FlatModel
 from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
 from peerfl.learning.perturbed import PerturbedModel
-from peerfl.learning.sources import Shard
 from peerfl.node.harm import MixingHarm
 from peerfl.node.member import Member, make_backdoor, section
 from peerfl.node.round import Round

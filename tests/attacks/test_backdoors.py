@@ -8,8 +8,9 @@ from pydantic import ValidationError
 
 import peerfl
 from peerfl.attacks import backdoors
-from peerfl.data import DATASETS
+from peerfl.config.datasets import DATASETS
 from peerfl.data.triggers import make_trigger
+from peerfl.jobs import make_job
 from peerfl.node.node import Node
 from peerfl.node.preflight import preflight
 from tests.defense.test_anti_backdoor import ATTACKER, HONEST, TASK, THREAT, plug
@@ -116,7 +117,7 @@ INHERITED = {"attack": plug("Untriggered"), "dataset": "demo", "model": "mlp", "
 )
 def test_a_users_backdoor_is_tried_before_the_run(options, message):
     with pytest.raises(peerfl.InputError, match=message):
-        preflight(peerfl.Config(**TASK | THREAT | options))
+        preflight(make_job(peerfl.Config(**TASK | THREAT | options)))
 
 
 def test_a_users_trigger_is_measured_on_their_data(tmp_path):

@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 
 from peerfl import Config, CountSketch, InputError
 from peerfl.attacks.base import Knowledge
+from peerfl.jobs import make_job
 from peerfl.learning.evaluation import evaluate
 from peerfl.learning.flat import FlatModel
-from peerfl.learning.sources import make_model, make_shards
 from peerfl.node.node import Node
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
@@ -196,9 +196,9 @@ def first_message(folder, attack, **options):
     small = {"model": "mlp", "max_samples": 600, "local_epochs": 3, "rule": "fedavg", "lr": 0.01}
     config = Config(nodes=4, attack=attack, byzantine=0.25, **small | options)
     [rank] = config.attackers
-    flat = FlatModel(make_model(config, rank), own_storage=True)
+    flat = FlatModel(make_job(config).model(rank), own_storage=True)
     store = NodeStore(config, NodeFolder(folder, rank))
-    node = Node(config, rank, flat, make_shards(config, [rank])[0], Topology.of(config), store)
+    node = Node(config, rank, flat, make_job(config).shards([rank])[0], Topology.of(config), store)
     steps = node.train(0).steps()
     request = next(steps)
     request.deliver(request.incoming[0], torch.ones(2))

@@ -12,10 +12,10 @@ from peerfl.defense.base import Context
 from peerfl.defense.rules import peerguard
 from peerfl.defense.rules.peerguard import PeerGuard
 from peerfl.defense.trial import BLOCK, Trial
+from peerfl.jobs import make_job
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
-from peerfl.learning.sources import make_model, make_shards
 from tests.support.rig import Bowl, Network, cluster, length, plug, simulate
 
 
@@ -284,10 +284,10 @@ def test_a_model_that_starts_at_zero_learns(tmp_path):
 @pytest.mark.parametrize(("skill", "rare_share"), [(5.0, 1 / 2), (0.0, 2 / 500)])
 def test_classes_count_alike_once_our_model_beats_chance(skill, rare_share):
     config = Config(dataset=plug("blobs"), model=plug("zeros"))
-    shard = make_shards(config, [0])[0]
+    shard = make_job(config).shards([0])[0]
     labels = (torch.arange(500) < 2).long()
     shard[0].dataset = torch.utils.data.TensorDataset(torch.eye(16)[labels], labels)
-    flat = FlatModel(make_model(config, 0), own_storage=True)
+    flat = FlatModel(make_job(config).model(0), own_storage=True)
     flat.parameters[:64] = skill * torch.eye(4, 16).flatten()
     judge = DataJudge(Learner(config, 0, flat, shard))
     logits = torch.tensor([3.0, 0, 0, 0])

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from peerfl import Config, CountSketch, InputError
 from peerfl.config.names import RULES
 from peerfl.defense import needs
-from peerfl.learning.sources import make_model
+from peerfl.jobs import make_job
 from peerfl.node.member import make_rule
 from tests.support.rig import Network, cluster, length, plug, quick
 
@@ -291,7 +291,7 @@ def test_verify_sketch_accepts_the_honest_and_catches_a_swapped_model(wire_dtype
 
 def test_init():
     def start(rank, **options):
-        return next(make_model(Config(model="mlp", **options), rank).parameters())
+        return next(make_job(Config(model="mlp", **options)).model(rank).parameters())
 
     assert torch.equal(start(0), start(1))
     assert not torch.equal(start(0), start(0, seed=1))

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
+from peerfl.jobs import make_job
 from peerfl.launch import joining
-from peerfl.learning.sources import make_flat, make_model
+from peerfl.learning.flat import make_flat
 from peerfl.network.frames import CHUNK, GRANT, MIN_CHUNK, SMALL, STATUS, pack
 from peerfl.network.members import Roster
 from peerfl.network.presence import MEETING
@@ -61,7 +62,7 @@ def test_a_breach_ends_that_link_only_and_is_recorded(bench):
         ends = []
         for rank, name in ranks.items():
             config = joining.gather(None, members.shared | members.options(rank))
-            flat = make_flat(config, make_model(config, rank), torch.device("cpu"))
+            flat = make_flat(config, make_job(config).model(rank), torch.device("cpu"))
             handshake = make_handshake(config, Roster(config), flat)
             assert handshake.chunk == MIN_CHUNK
             ends.append(pool.submit(misbehave, Hostile(handshake, 0), WAYS[name][0]))

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import peerfl
+from peerfl.jobs import make_job
 from peerfl.launch.control import Launch
 from peerfl.launch.worker import live
 from peerfl.learning.flat import FlatModel
-from peerfl.learning.sources import make_model, make_shards
 from peerfl.network.addresses import Place
 from peerfl.network.lifeline import Lifeline
 from peerfl.network.nccl import Batched, ordered
@@ -55,13 +55,13 @@ def test_sending_first_would_deadlock():
 def _node(config, rank, launch):
     os.environ.update(launch.environment(), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
-    flat, topology = FlatModel(make_model(config, rank), own_storage=True), Topology.of(config)
+    flat, topology = FlatModel(make_job(config).model(rank), own_storage=True), Topology.of(config)
     place = Place(rank, None, [], config.out, b"", launch.rendezvous)
     transport = Batched(
         "gloo", place, config, Parameters.of(config, flat, topology), flat.vector.device
     )
     store = NodeStore(config, NodeFolder(config.out, rank))
-    live(Node(config, rank, flat, make_shards(config, [rank])[0], topology, store), transport)
+    live(Node(config, rank, flat, make_job(config).shards([rank])[0], topology, store), transport)
 
 
 def test_batches_over_a_world_group_match_the_simulation(bench):

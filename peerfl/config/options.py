@@ -59,7 +59,9 @@ class Data(BaseModel):
     classes: str | None = option(None, "The labels, as A,B,C, where a site may lack some.", LIST)
     max_length: int | None = option(None, "Most tokens in an example; 256 by default.", ge=2)
     # LOCAL, since a resume compares its content instead.
-    schema: Path | None = option(None, "From `peerfl schema`.", LOCAL, PATH)  # type: ignore[assignment]
+    schema: Path | None = option(
+        None, "The columns and scaling that sites share, from `peerfl schema`.", LOCAL, PATH
+    )  # type: ignore[assignment]
     collate: str | None = option(
         None, "FILE.py:NAME, which makes a batch of a list of examples.", CODE
     )
@@ -73,14 +75,18 @@ class Training(BaseModel):
     )
     local_epochs: int = option(1, "Passes over a node's data in a round.", ge=1)
     local_steps: int | None = option(None, "Steps in a round, in place of epochs.", ge=1, le=10**9)
-    round_seconds: float | None = option(None, "A round's training, in place of epochs.", gt=0)
+    round_seconds: float | None = option(
+        None, "Seconds of work in a round, in place of epochs.", gt=0
+    )
     batch_size: int = option(32, "Samples in a step; 16 for hf://.", ge=1, le=10**12)
-    optimizer: str = option("sgd", "adamw for files and hf://.", CODE)
+    optimizer: str = option("sgd", "The optimizer; adamw for files and hf://.", CODE)
     lr: float = option(0.03, "Learning rate; lower for files and hf://.", gt=0)
     momentum: float = option(0.9, "Momentum of sgd.", ge=0, lt=1)
     weight_decay: float = option(5e-4, "Weight decay; 0.01 for files and hf://.", ge=0)
     keep_optimizer: bool = option(False, "Keep the optimizer's state from round to round.")
-    schedule: Literal["constant", "linear", "cosine"] = option("constant", "Of the learning rate.")
+    schedule: Literal["constant", "linear", "cosine"] = option(
+        "constant", "How the learning rate decays."
+    )
     clip_grad: float | None = option(None, "The greatest norm of a gradient.", gt=0)
     personal: tuple[str, ...] = option(
         (), "Tensors whose names match stay local; may be repeated.", LIST, SCRIPT
@@ -195,7 +201,7 @@ class Output(BaseModel):
     out: Path | None = option(
         None, "Folder for the results; by default a new one under runs/.", TRANSIENT, PATH
     )
-    resume: bool = option(False, "Continue the run in --out.", TRANSIENT)
+    resume: bool = option(False, "Continue or extend the run in --out.", TRANSIENT)
     checkpoint_every: int = option(1, "Rounds between checkpoints; 0 for none.", LOCAL, ge=0)
     tensorboard: bool = option(False, "Also write metrics for TensorBoard.", LOCAL)
 

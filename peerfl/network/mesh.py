@@ -10,8 +10,6 @@
 """
 
 import logging
-import threading
-import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
@@ -21,6 +19,7 @@ from peerfl.config import Config
 from peerfl.errors import InputError, PeerflError
 from peerfl.network.buffers import Buffers
 from peerfl.network.channel import Channel, Link, Transfer
+from peerfl.network.clock import REAL, Clock
 from peerfl.network.presence import (
     EXCHANGING,
     MEETING,
@@ -40,9 +39,11 @@ LONGEST_TICK = 0.5  # a longer gap means that we were frozen, which is not the n
 
 
 class Mesh:
-    def __init__(self, config: Config, rank: int, channel: Channel, contacts: list[int]) -> None:
-        self.config, self.rank, self.channel = config, rank, channel
-        self._changed = threading.Condition()  # guards all that the threads share
+    def __init__(
+        self, config: Config, rank: int, channel: Channel, contacts: list[int], clock: Clock = REAL
+    ) -> None:
+        self.config, self.rank, self.channel, self._now = config, rank, channel, clock.now
+        self._changed = clock.Condition()  # guards all that the threads share
         # A member that is added later is waited for only once it has come.
         self._presence: dict[int, Presence] = defaultdict(lambda: Presence(config, refusal=NEW))
         self._presence.update({j: Presence(config) for j in contacts})
@@ -51,14 +52,14 @@ class Mesh:
         self._stage = self._first_round = 0
         self._awaited: set[int] = set()
         self._expecting = self._ever_linked = False
-        self._closing = threading.Event()
+        self._closing = clock.Event()
         self._met: dict[int, Link] = {}
         self._heard: set[int] = set()  # on their present links
         self.delays: dict[int, float] = {}  # how long after us each came to the last meeting
         self._faults: dict[int, str] = {}  # for which links were ended, since the last round
         self._under_way: Exchange | None = None
         self._buffers = Buffers()
-        self._watchdog = threading.Thread(target=self._watch, daemon=True)
+        self._watchdog = clock.Thread(target=self._watch, daemon=True)
         channel.start(self._serve, self.pass_over)
         self._watchdog.start()
 
@@ -101,12 +102,12 @@ class Mesh:
         with self._changed:
             self._expecting = True
             self._announce(stage_of(round, MEETING))
-            began, self.delays, last = time.monotonic(), {}, self.config.total_rounds - 1
+            began, self.delays, last = self._now(), {}, self.config.total_rounds - 1
             while True:
                 # Everyone is considered anew, for a neighbour that came back now waits for us.
                 self._met = {}
                 self._awaited = {j for j in neighbours if not self._is_decided(j, round)}
-                self.delays = dict.fromkeys(self._met, time.monotonic() - began) | self.delays
+                self.delays = dict.fromkeys(self._met, self._now() - began) | self.delays
                 if not self._awaited:
                     break
                 self._changed.wait()
@@ -259,9 +260,9 @@ class Mesh:
 
     def _watch(self) -> None:
         interval = heartbeat_interval(self.config)
-        ticked = told = time.monotonic()
+        ticked = told = self._now()
         while not self._closing.wait(interval / 4):
-            now = time.monotonic()
+            now = self._now()
             with self._changed:
                 self._tick(min(now - ticked, LONGEST_TICK))
                 if now - told >= interval:

@@ -1,4 +1,4 @@
-"""Real nodes that are killed, frozen, slow, late or misconfigured."""
+"""Faults that only real processes show. test_waiting.py has the others."""
 
 import os
 import re
@@ -26,36 +26,24 @@ def assert_unharmed(bench, healthy, rounds, neighbours=None):
 
 
 @pytest.mark.parametrize("action", ["kill", "freeze"])
-@pytest.mark.parametrize(
-    ("victim", "phase"), [(0, "train"), (1, "sketch"), (2, "request"), (0, "pull"), (3, "mix")]
-)
-def test_a_node_that_stops_in_any_phase_costs_one_timeout(bench, victim, phase, action):
-    model = f"{SCRIPTED}:{'huge' if phase == 'pull' else 'model'}"
-    bench.plan(4, rounds=6, timeout=TIMEOUT, model=model, checkpoint_every=0)
-    bench.schedule(fault(victim, 2, phase, action))
+def test_a_node_that_stops_in_mid_transfer_costs_one_timeout_and_is_lost(bench, action):
+    bench.plan(4, rounds=6, timeout=TIMEOUT, model=f"{SCRIPTED}:huge", checkpoint_every=0)
+    bench.schedule(fault(0, 2, "pull", action))
     bench.start()
     assert 3 in bench.finish().values()
-    healthy = sorted({0, 1, 2, 3} - {victim})
+    healthy = [1, 2, 3]
     assert_unharmed(bench, healthy, 6)
     for rank in healthy:
         records = bench.records(rank)
-        assert victim in records[1]["mixed"]
-        assert records[-1]["neighbours"][str(victim)]["verdict"] == "absent"
-        # None, if the victim's time ran out while this node was busy.
+        assert 0 in records[1]["mixed"]
+        assert records[-1]["neighbours"]["0"]["verdict"] == "absent"
+        # None, if its time ran out while this node was busy.
         assert timeouts(bench, rank) in ([], [2], [3])
     result = summary(bench.out)
-    assert (result["status"], result["lost_nodes"]) == ("degraded", [victim])
+    assert (result["status"], result["lost_nodes"]) == ("degraded", [0])
     finals = [bench.records(rank)[-1]["accuracy"] for rank in healthy]
     assert result["honest_accuracy"] == pytest.approx(sum(finals) / 3)
-    assert not (bench.out / f"node-{victim}" / "pid").exists()
-
-
-def test_a_freeze_does_not_cascade_around_a_ring(bench):
-    bench.plan(6, rounds=8, timeout=TIMEOUT, topology="ring")
-    bench.schedule(fault(0, 2, "request", "freeze"))
-    bench.start()
-    bench.finish()
-    assert_unharmed(bench, [1, 2, 3, 4, 5], 8, lambda rank: [rank - 1, rank + 1])
+    assert not (bench.out / "node-0" / "pid").exists()
 
 
 def test_a_node_that_never_starts_costs_one_timeout(bench):
@@ -67,53 +55,12 @@ def test_a_node_that_never_starts_costs_one_timeout(bench):
     assert summary(bench.out)["silent_nodes"] == [0]
 
 
-def test_a_long_round_is_not_a_death(bench):
-    bench.plan(3, rounds=3, timeout=1)
-    bench.schedule(fault(1, 1, "train", 3))
-    bench.start()
-    assert set(bench.finish().values()) == {0}
-    assert_unharmed(bench, [0, 1, 2], 3)
-
-
-@pytest.mark.parametrize("phase", ["train", "request"])
-def test_a_live_but_stuck_node_is_skipped_until_it_has_caught_up(bench, phase):
-    bench.plan(5, rounds=16, timeout=30, max_wait=TIMEOUT, topology="ring")
-    bench.schedule(fault(0, 2, phase, "release"), pace=0.1)
-    bench.start()
-    until(lambda: min(len(bench.records(rank)) for rank in (1, 4)) >= 7)
-    (bench.folder / "release").touch()
-    assert set(bench.finish().values()) == {0}
-    assert_unharmed(bench, [1, 2, 3, 4], 16, lambda rank: [rank - 1, rank + 1])
-    stuck, neighbour = bench.records(0), bench.records(1)
-    assert timeouts(bench, 1) == timeouts(bench, 4) == [2]
-    # What it sent for round 2 came late, and counts in no round.
-    assert all(record["mixed"] == [2] for record in neighbour[2:7])
-    assert stuck[2]["mixed"] == []
-    assert all(record["skipped"] and record["accuracy"] is None for record in stuck[3:7])
-    assert (stuck[-1]["mixed"], neighbour[-1]["mixed"]) == ([1, 4], [0, 2])
-
-
 def test_a_run_ends_although_nodes_hang_for_ever(bench):
     bench.plan(3, rounds=4, timeout=1, max_wait=1)
     bench.schedule(fault(1, 1, "train", "never"), fault(2, 1, "train", "never"))
     bench.start()
     assert 3 in bench.finish().values()
     assert summary(bench.out)["lost_nodes"] == [1, 2]
-
-
-def test_a_latecomer_does_not_deadlock_a_round_that_has_begun(bench):
-    """Node 0 begins without node 2, and waits for node 1, which has met both."""
-    bench.plan(3, rounds=3, max_wait=1000)
-    bench.schedule(fault(2, 1, "train", "release"), fault(0, 1, "sketch", 0))
-    bench.start(1, 2, timeout=60)
-    bench.start(0, timeout=3)
-    until((bench.folder / "fired-0").exists)
-    bench.process(2).suspend()
-    until(bench.fired)
-    (bench.folder / "release").touch()
-    bench.process(2).resume()
-    assert set(bench.finish().values()) == {0}
-    assert [bench.records(rank)[1]["mixed"] for rank in range(3)] == [[1], [0, 2], [1]]
 
 
 def test_a_start_that_failed_does_not_block_its_folder(bench):
@@ -125,9 +72,8 @@ def test_a_start_that_failed_does_not_block_its_folder(bench):
     assert summary(bench.out)["rounds"] == 2
 
 
-@pytest.mark.parametrize("nodes", [2, 4])
-def test_a_thawed_node_is_mixed_in_again(bench, nodes):
-    bench.plan(nodes, rounds=24, timeout=TIMEOUT)
+def test_a_thawed_node_is_linked_and_mixed_in_again(bench):
+    bench.plan(4, rounds=24, timeout=TIMEOUT)
     bench.schedule(fault(1, 2, "sketch", "freeze"), pace=0.1)
     bench.start()
     until(lambda: len(bench.records(0)) >= 6)
@@ -135,8 +81,7 @@ def test_a_thawed_node_is_mixed_in_again(bench, nodes):
     assert set(bench.finish().values()) == {0}
     assert 1 not in bench.records(0)[4]["mixed"]
     assert 1 in bench.records(0)[-1]["mixed"]
-    # On one neighbour's word alone it skips nothing, and that neighbour waits for it.
-    assert any(record["skipped"] for record in bench.records(1)) == (nodes > 2)
+    assert any(record["skipped"] for record in bench.records(1))
 
 
 def test_a_killed_node_is_restarted_from_its_checkpoint(bench):

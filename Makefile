@@ -16,8 +16,10 @@ lint: $(INSTALLED)
 quick: lint
 	$(BIN)/pytest $(WORKERS) -m 'not slow'
 
+# Compiled first, or under PYTHONDONTWRITEBYTECODE each process that a test starts would do it.
 test: lint
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q peerfl scripts tests/support
 	$(BIN)/pytest $(WORKERS)
 
 install: $(INSTALLED)

@@ -1,6 +1,7 @@
 """peerfl.Peer in a user's own loop, and the examples."""
 
 import re
+import runpy
 import sys
 
 import pytest
@@ -9,11 +10,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import peerfl
-from tests.support.harness import FORKS, PEERFL, ROOT, TORCHRUN, flags, free_port, summary
+from tests.support.harness import FORKS, ROOT, TORCHRUN, flags, free_port, summary
 
 EXAMPLES = ROOT / "examples"
 RESNET = {"model": f"{EXAMPLES}/own_model.py:model", "dataset": f"{EXAMPLES}/own_model.py:data"}
-ATTACK = flags(attack="gaussian", byzantine=0.25)
+THREAT = {"attack": "gaussian", "byzantine": 0.25}
 
 
 def _report(results, loop, rank, options):
@@ -134,24 +135,39 @@ def test_what_a_peer_cannot_do_is_refused(bench, options, message):
 
 
 def test_the_resnet_stands_an_attacker_through_the_model_option(bench):
-    bench.run([*PEERFL, "run", *flags(**RESNET, nodes=4, out=bench.out), *ATTACK])
+    bench.plan(4, **RESNET, **THREAT, rule=peerfl.Config(**RESNET).rule)
+    bench.start()
+    assert set(bench.finish().values()) == {0}
     # A simulation gives what real nodes would, as test_run.py shows.
     calm = peerfl.simulate(**RESNET, nodes=4, threads=1, out=bench.folder / "calm").summary
     assert calm["honest_accuracy"] > 0.8
     assert summary(bench.out)["honest_accuracy"] == pytest.approx(calm["honest_accuracy"], abs=0.02)
 
 
+def _run_script(arguments):
+    sys.argv, sys.path[0] = arguments, str(EXAMPLES)
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
 def test_the_resnet_stands_an_attacker_in_the_users_loop(bench):
-    def accuracy(*options):
-        torchrun = [*TORCHRUN, "--nproc_per_node=4", f"--master-port={free_port()}"]
-        output = bench.run([*torchrun, EXAMPLES / "own_loop.py", *options])
+    def accuracy(output):
         found = re.findall(r"accuracy ([\d.]+)", output)
         assert len(found) == 4
         return sum(map(float, found)) / 4
 
-    calm = accuracy()
+    script = str(EXAMPLES / "own_loop.py")
+    # Forked in torchrun's environment, which spares the run to compare with its start-up.
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    world |= {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"}
+    for rank in range(4):
+        place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        bench.fork(rank, [script], world | place, program=_run_script)
+    assert set(bench.finish().values()) == {0}
+    calm = accuracy("".join(map(bench.log, range(4))))
     assert calm > 0.8
-    assert accuracy(*ATTACK, "--out", bench.out) == pytest.approx(calm, abs=0.02)
+    torchrun = [*TORCHRUN, "--nproc_per_node=4", f"--master-port={free_port()}"]
+    output = bench.run([*torchrun, script, *flags(**THREAT, out=bench.out)])
+    assert accuracy(output) == pytest.approx(calm, abs=0.02)
     assert summary(bench.out)["byzantine_accepted_rate"] == 0
 
 

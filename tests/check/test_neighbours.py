@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.harness import FORKS, TASK, _command_line, flags, free_port, until
+from tests.support.harness import TASK, flags, free_port, until
 from tests.support.sites import Members
 from tests.support.tables import command
 
@@ -16,11 +16,7 @@ def check(members, rank, /, status=0, **changes):
 
 
 def start_check(members, rank, **changes):
-    bench = members.bench
-    line = arguments(members, rank, wait=150, **changes)
-    settings = (line, bench.environment, bench.folder / f"log-{rank}")
-    bench.nodes[rank] = FORKS.Process(target=_command_line, args=settings)
-    bench.nodes[rank].start()
+    members.bench.fork(rank, arguments(members, rank, wait=150, **changes))
 
 
 def steps(output):

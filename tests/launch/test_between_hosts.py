@@ -8,8 +8,8 @@ import pytest
 
 from scripts.federation import Federation
 from scripts.namespaces import Hosts, available
-from tests.launch.test_hosts import ENVIRONMENT, succeed, with_names
-from tests.support.harness import PEERFL, SCRIPTED, TASK, flags
+from tests.launch.test_hosts import ENVIRONMENT, all_succeed, host
+from tests.support.harness import SCRIPTED, TASK, flags
 
 pytestmark = pytest.mark.skipif(not available(), reason="cannot make network namespaces")
 NAMES = ("alpha", "beta")
@@ -28,13 +28,12 @@ print(json.dumps([size, plain]))
 
 
 def train(bench, hosts, *options, **shared):
-    processes = []
     for i, own in enumerate(options):
         names = {name: "127.0.1.1" if j == i else hosts.address(j) for j, name in enumerate(NAMES)}
         settings = TASK | {"rounds": 1, "out": bench.out, "checkpoint_every": 0} | shared | own
-        command = with_names(bench.folder, names, [*PEERFL, "node", *flags(**settings)])
-        processes.append(bench.popen(hosts.command(i, command), ENVIRONMENT | {"no_proxy": "*"}))
-    succeed(processes)
+        environment = ENVIRONMENT | {"no_proxy": "*"}
+        bench.fork(i, ["node", *flags(**settings)], environment, host=host(bench, hosts, i, names))
+    all_succeed(bench)
     assert [bench.records(rank)[0]["mixed"] for rank in range(2)] == [[1], [0]]
 
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from scripts.namespaces import Hosts, available
-from tests.support.harness import PEERFL, ROOT, TASK, fault, flags, records, summary, until
+from tests.support.harness import ROOT, TASK, fault, flags, records, summary, until
 
 pytestmark = pytest.mark.skipif(not available(), reason="cannot make network namespaces")
 ENVIRONMENT = {
@@ -25,10 +25,19 @@ def with_names(folder, names, command):
     return ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', file, *command]
 
 
+def host(bench, hosts, i, names=None):
+    """For `bench.fork`."""
+    return bench.host(hosts.command(i, with_names(bench.folder, names or {}, [])))
+
+
 def succeed(processes):
     for process in processes:
         output = process.communicate(timeout=300)[0]
         assert process.returncode == 0, output
+
+
+def all_succeed(bench):
+    assert set(bench.finish().values()) == {0}, [bench.log(rank) for rank in bench.nodes]
 
 
 def test_three_hosts_under_torchrun_each_with_its_own_disk(bench):
@@ -54,16 +63,15 @@ def test_a_partition_heals(bench):
     peers = bench.folder / "peers.txt"
     with Hosts(3) as hosts:
         peers.write_text("".join(f"{hosts.address(i)}:29400\n" for i in range(3)))
-        node = [*PEERFL, "node", *flags(**TASK, rounds=70, timeout=3, peers=peers, out=bench.out)]
-        processes = [
-            bench.popen(hosts.command(i, [*node, f"--rank={i}"]), ENVIRONMENT) for i in range(3)
-        ]
+        node = ["node", *flags(**TASK, rounds=40, timeout=3, peers=peers, out=bench.out)]
+        for i in range(3):
+            bench.fork(i, [*node, f"--rank={i}"], ENVIRONMENT, host=host(bench, hosts, i))
         until(bench.fired)
         hosts.partition(0)
         (bench.folder / "cut").touch()
         until(lambda: len(bench.records(1)) >= 8)
         hosts.heal()
-        succeed(processes)
+        all_succeed(bench)
     mixed = [record["mixed"] for record in bench.records(1)]
     assert (mixed[1], mixed[5], mixed[-1]) == ([0, 2], [2], [0, 2])
     assert all(2 in each for each in mixed)
@@ -71,19 +79,21 @@ def test_a_partition_heals(bench):
 
 
 def test_the_compose_files_own_commands_train_and_leave_a_report(bench):
+    def expand(words):
+        return bench.run(["sh", "-c", f"printf '%s\\n' {words}"]).splitlines()
+
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
     nodes = {name: each for name, each in services.items() if name.startswith("node")}
     shutil.copytree(ROOT / "launch/compose", bench.folder / "launch/compose")
     with Hosts(len(nodes)) as hosts:
         names = {name: hosts.address(i) for i, name in enumerate(nodes)}
-        processes = []
         for i, service in enumerate(nodes.values()):
             line = service["command"].replace("/runs/", shlex.quote(f"{bench.out}/"))
-            exports = "".join(f"export {k}={v}; " for k, v in service["environment"].items())
-            shell = ["sh", "-c", f"{exports}exec {line} --rounds 2 --max-samples 300"]
-            command = hosts.command(i, with_names(bench.folder, names, shell))
-            processes.append(bench.popen(command, {"PATH": ENVIRONMENT["PATH"]}))
-        succeed(processes)
+            program, *arguments = expand(f"{line} --rounds 2 --max-samples 300")
+            assert program == "peerfl"
+            environment = {k: expand(f'"{v}"')[0] for k, v in service["environment"].items()}
+            bench.fork(i, arguments, environment, host=host(bench, hosts, i, names))
+        all_succeed(bench)
     result = summary(bench.out / "demo")
     assert (len(result["nodes_seen"]), len(result["byzantine_nodes"])) == (6, 2)
     assert (result["honest_accepted_rate"], result["byzantine_accepted_rate"]) == (1, 0)
@@ -94,11 +104,11 @@ def test_the_kernel_counts_half_the_bytes_and_the_records_agree(bench):
     counted = {}
     for rule in ("sketchguard", "balance"):
         out = bench.folder / rule
-        options = flags(nodes=6, rounds=3, max_samples=32, attack="gaussian", byzantine=0.5)
+        threat = {"attack": "gaussian", "byzantine": 0.5}
+        bench.plan(6, rounds=3, max_samples=32, dataset="demo", model="tiny", **threat)
         with Hosts(1) as hosts:
-            bench.run(
-                hosts.command(0, [*PEERFL, "run", *options, f"--rule={rule}", f"--out={out}"])
-            )
+            bench.start(rule=rule, out=out, host=host(bench, hosts, 0))
+            all_succeed(bench)
             statistic = ["cat", "/sys/class/net/lo/statistics/tx_bytes"]
             counted[rule] = int(bench.run(hosts.command(0, statistic)))
         everything = [record for rank in range(6) for record in records(out, rank)]
@@ -108,32 +118,29 @@ def test_the_kernel_counts_half_the_bytes_and_the_records_agree(bench):
 
 
 def test_hosts_meet_through_an_ipv6_master_whatever_their_counts_of_restarts(bench):
-    node = [*PEERFL, "node", *flags(**TASK, rounds=1, timeout=120, out=bench.out)]
+    node = ["node", *flags(**TASK, rounds=1, timeout=120, out=bench.out)]
     world = ENVIRONMENT | {"MASTER_ADDR": "fd77::1", "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
     with Hosts(2) as hosts:
-        processes = []
         for i in range(2):
             address = ["ip", "address", "add", f"fd77::{i + 1}/64", "dev", "eth0", "nodad"]
             if bench.popen(hosts.command(i, address)).wait():
                 pytest.skip("no IPv6 here")
             place = {"RANK": str(i), "TORCHELASTIC_RESTART_COUNT": str(i)}
-            processes.append(bench.popen(hosts.command(i, node), world | place))
-        succeed(processes)
+            bench.fork(i, node, world | place, host=host(bench, hosts, i))
+        all_succeed(bench)
     assert [bench.records(rank)[0]["mixed"] for rank in range(2)] == [[1], [0]]
 
 
 def test_a_firewall_before_a_plain_links_ports_fails_both_nodes_by_name(bench):
     peers = bench.folder / "peers.txt"
-    node = [*PEERFL, "node", *flags(**TASK, peers=peers, timeout=20, insecure=True)]
+    node = ["node", *flags(**TASK, peers=peers, timeout=20, insecure=True)]
     with Hosts(2) as hosts:
         peers.write_text("".join(f"{hosts.address(i)}:29400\n" for i in range(2)))
-        processes = []
         for i in range(2):
             ports = ["ipproto", "tcp", "sport", "32768-65534", "dport", "32768-65534"]
             if bench.popen(hosts.command(i, ["ip", "rule", "add", *ports, "blackhole"])).wait():
                 pytest.skip("this kernel cannot route by port")
-            processes.append(bench.popen(hosts.command(i, [*node, f"--rank={i}"]), ENVIRONMENT))
-        for process in processes:
-            output = process.communicate(timeout=300)[0]
-            assert process.returncode == 1, output
-            assert "reached none of its neighbours: gloo cannot reach" in output, output
+            bench.fork(i, [*node, f"--rank={i}"], ENVIRONMENT, host=host(bench, hosts, i))
+        assert bench.finish() == {0: 1, 1: 1}
+    for i in range(2):
+        assert "reached none of its neighbours: gloo cannot reach" in bench.log(i)

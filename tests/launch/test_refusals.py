@@ -84,11 +84,11 @@ def test_a_stopped_node_says_how_to_go_on_and_leaves_no_pid(bench, number):
 @pytest.mark.parametrize("verb", ["simulate", "run"])
 def test_sigterm_is_ctrl_c_and_promises_no_resume_without_checkpoints(bench, verb):
     bench.schedule(fault(0, 2, "train", "never"))
-    run = bench.popen([*PEERFL, verb, *flags(**TASK, nodes=1, checkpoint_every=0, out=bench.out)])
+    bench.fork(0, [verb, *flags(**TASK, nodes=1, checkpoint_every=0, out=bench.out)])
     until(bench.fired)
-    run.terminate()
-    output = run.communicate(timeout=PATIENCE)[0]
-    assert run.returncode == 130 and "no checkpoint" in output and "resume" not in output
+    bench.nodes[0].terminate()
+    assert bench.finish() == {0: 130}
+    assert "no checkpoint" in bench.log(0) and "resume" not in bench.log(0)
     assert not bench.survivors() and not list(bench.out.glob("*/pid"))
     assert_reported_as_stopped(bench.out)
 

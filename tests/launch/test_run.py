@@ -10,7 +10,6 @@ import pytest
 import peerfl
 from tests.support.entropy import draw_as_a_simulation
 from tests.support.harness import (
-    PATIENCE,
     PEERFL,
     TASK,
     TORCHRUN,
@@ -77,7 +76,8 @@ def test_a_local_run_keeps_to_loopback_and_resumes_exactly_after_ctrl_c(bench):
     (done,) = {len(bench.records(rank)) for rank in range(3)}
     assert done < 12
 
-    bench.run([*PEERFL, "run", "--resume", "--out", bench.out])
+    bench.fork("run", ["run", *flags(resume=True, out=bench.out)])
+    assert bench.finish() == {"run": 0}
     simulated = peerfl.simulate(**options, out=bench.folder / "simulated")
     assert outcome(bench.out, 3) == outcome(simulated.out, 3)
 
@@ -115,18 +115,20 @@ def test_a_run_resumes_after_everything_was_killed(bench):
 def test_lost_nodes_show_everywhere_and_leave_no_process(bench):
     bench.schedule(fault(0, 1, "pull", "kill"), fault(2, 2, "train", "freeze"))
     options = flags(**QUICK | {"nodes": 4}, rounds=5, timeout=3, out=bench.out)
-    run = bench.popen([*PEERFL, "run", *options])
+    bench.fork("run", ["run", *options])
     until(bench.fired)
     bench.process(2).parent().suspend()  # its supervisor too
-    output = run.communicate(timeout=PATIENCE)[0]
-    assert run.returncode == 3 and not bench.survivors()
+    assert bench.finish() == {"run": 3} and not bench.survivors()
+    output = bench.log("run")
     assert summary(bench.out)["lost_nodes"] == [0, 2]
     assert any("round 4/5" in line and "lost nodes: 0, 2" in line for line in output.splitlines())
 
 
 def test_a_mistake_in_the_users_code_is_shown_once(bench):
     bench.schedule(fault(0, 1, "sketch", "raise"), fault(1, 1, "sketch", "raise"))
-    output = bench.run([*PEERFL, "run", *flags(**QUICK | {"nodes": 2})], status=2)
+    bench.fork("run", ["run", *flags(**QUICK | {"nodes": 2}, out=bench.out)])
+    assert bench.finish() == {"run": 2}
+    output = bench.log("run")
     assert output.count("ZeroDivisionError: a mistake") == 1
     assert 'scripted.py", line' in output and "protocol.py" not in output
 

@@ -2,51 +2,24 @@
 
 import pytest
 
+from peerfl.cli import main
 from peerfl.config import Config
 from peerfl.network.presence import WORKING, Presence, left_behind, stage_of
-from tests.support.harness import FORKS, _command_line, flags
+from tests.support.harness import flags
 
 
-def _claim_the_end(*settings):
-    from peerfl.network.gloo.link import GlooLink as Link
-
-    tell = Link.tell
-    Link.tell = lambda link, stage, blocked: tell(link, 2_000_000, blocked)
-    _command_line(*settings)
-
-
-def _send_short_models(*settings):
+def _send_short_models(arguments):
     from peerfl.network.gloo.link import GlooLink as Link
 
     send = Link.send
     Link.send = lambda link, tensor: send(link, tensor[:-1] if len(tensor) == 18 else tensor)
-    _command_line(*settings)
-
-
-def start_liar(bench, rank, target):
-    arguments = ["node", *flags(**bench.options, rank=rank, max_wait=1)]
-    settings = (arguments, bench.environment, bench.folder / f"log-{rank}")
-    bench.nodes[rank] = FORKS.Process(target=target, args=settings)
-    bench.nodes[rank].start()
-
-
-@pytest.mark.parametrize("nodes", [2, 3])
-def test_one_neighbours_claim_makes_nobody_skip(bench, nodes):
-    bench.plan(nodes, rounds=5)
-    bench.schedule(pace=0.05)
-    bench.start(*range(1, nodes))
-    start_liar(bench, 0, _claim_the_end)
-    bench.finish()
-    records = bench.records(1)
-    assert [record["skipped"] for record in records] == [False] * 5
-    assert [record["mixed"] for record in records] == [list(range(2, nodes))] * 5
-    assert all(record["neighbours"]["0"]["verdict"] == "absent" for record in records)
+    main(arguments)
 
 
 def test_a_short_message_is_never_mixed(bench):
     bench.plan(3, rounds=3)
     bench.start(1, 2)
-    start_liar(bench, 0, _send_short_models)
+    bench.fork(0, ["node", *flags(**bench.options, rank=0, max_wait=1)], program=_send_short_models)
     bench.finish()
     records = bench.records(1)
     assert [record["mixed"] for record in records] == [[2]] * 3

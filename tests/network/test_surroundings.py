@@ -1,10 +1,13 @@
 """Members behind a stalled line or a proxy, with a wrong clock, or with Debian's /etc/hosts."""
 
 import datetime
-import time
-from concurrent.futures import ThreadPoolExecutor
+import math
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
+import psutil
 import pytest
 import torch
 from cryptography import x509
@@ -27,6 +30,16 @@ def network(tmp_path, monkeypatch):
         yield Network(tmp_path, stack)
 
 
+def kernels_patience(*ports):
+    """For our connections at these ports, the seconds of stall after which the kernel ends each."""
+    for each in psutil.Process().net_connections():
+        if each.raddr and {each.laddr.port, each.raddr.port} & set(ports):
+            with socket.socket(fileno=os.dup(each.fd)) as same:
+                yield (
+                    same.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) / 1000 or math.inf
+                )
+
+
 @pytest.mark.slow
 def test_a_stall_within_the_timeout_does_not_end_a_link(network):
     alpha, message = network.start(0, timeout=120), torch.arange(8e6)
@@ -36,10 +49,12 @@ def test_a_stall_within_the_timeout_does_not_end_a_link(network):
         arrived = pool.submit(send, alpha, beta, message)
         until(lambda: len(line.seen) > 500_000)
         line.flowing.clear()
-        time.sleep(28)  # gRPC's own limit is 20 s
-        assert not arrived.done()
+        stalled = not wait([arrived], timeout=1).done
+        limits = list(kernels_patience(network.port, line.port))
         line.flowing.set()
-        assert arrived.result()[0].equal(message)
+        assert stalled and arrived.result()[0].equal(message)
+    # Both ends, and the relay's two. Left to itself, gRPC sets 20 s at the listener's.
+    assert len(limits) == 4 and min(limits) > 120
     assert line.connections == 1
 
 

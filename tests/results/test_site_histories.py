@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from peerfl.results.summary import summarise
 from tests.support.harness import fault, records, summary, until, weights
 from tests.support.sites import Members
 from tests.support.tables import command
@@ -35,6 +36,9 @@ class Sites:
         return {path: path.read_bytes() for out in self.outs for path in out.rglob("*.*")}
 
     def status(self, rank):
+        return summarise(self.outs[rank])["status"]
+
+    def reported_status(self, rank):
         command("report", self.outs[rank])
         return summary(self.outs[rank])["status"]
 
@@ -82,7 +86,7 @@ class Sites:
         self.bench.finish()
         stopped = "stopped" if self.network is self.bench else "left"
         for rank, number in enumerate(numbers):
-            assert self.status(rank) == (stopped if number == signal.SIGINT else "failed")
+            assert self.reported_status(rank) == (stopped if number == signal.SIGINT else "failed")
             self.assert_kept(rank)
         self.finish()
 
@@ -95,7 +99,7 @@ class Sites:
         assert "it ended alone" in self.bench.log(0)
         assert (self.outs[0] / "node-0/set-aside.safetensors").exists()
         for rank in (0, 1):
-            assert self.status(rank) == "failed"
+            assert self.reported_status(rank) == "failed"
             self.assert_kept(rank)
 
 

@@ -13,5 +13,4 @@ def _with_seed_0_as_the_secret(*settings):
 
 
 def draw_as_a_simulation(monkeypatch):
-    for starter in ("harness", "sites"):
-        monkeypatch.setattr(f"tests.support.{starter}._command_line", _with_seed_0_as_the_secret)
+    monkeypatch.setattr("tests.support.harness._command_line", _with_seed_0_as_the_secret)

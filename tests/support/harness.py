@@ -1,5 +1,6 @@
 """Starts real nodes and reads what they leave behind."""
 
+import ctypes
 import json
 import multiprocessing
 import os
@@ -25,7 +26,14 @@ PATIENCE = float(os.environ.get("PEERFL_TEST_PATIENCE", 180))
 
 # Forked from a server that has imported torch, a node starts in a fraction of a second.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["peerfl.launch.worker", "peerfl.peer", "peerfl.cli.display"])
+FORKS.set_forkserver_preload(
+    [
+        *("peerfl.cli.node", "peerfl.cli.display", "peerfl.launch.supervisor"),
+        *("peerfl.launch.worker", "peerfl.peer", "peerfl.network.sites"),
+        *("peerfl.report.run", "matplotlib.backends.backend_svg"),
+        "torch._dynamo",  # which every optimizer of torch's imports
+    ]
+)
 
 
 def flags(**options):
@@ -82,7 +90,9 @@ def weights(out, rank):
     return {name: value.tobytes() for name, value in state.items()}
 
 
-def _command_line(arguments, environment, log):
+def _command_line(arguments, environment, log, program=None, host=None):
+    if host:
+        _move_to(host)
     os.environ.update(environment)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     with open(log, "a") as file:
@@ -90,7 +100,16 @@ def _command_line(arguments, environment, log):
         os.dup2(file.fileno(), 2)
     from peerfl.cli import main
 
-    main(arguments)
+    (program or main)(arguments)
+
+
+def _move_to(host):
+    """Takes on the network, the mounts and the working folder of the process `host`."""
+    folder = os.readlink(f"/proc/{host}/cwd")
+    for kind in ("net", "mnt"):
+        with open(f"/proc/{host}/ns/{kind}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    os.chdir(folder)
 
 
 class Bench:
@@ -114,14 +133,24 @@ class Bench:
         peers.write_text("".join(f"127.0.0.1:{port}\n" for port in self.ports))
         self.options = TASK | {"peers": peers, "out": self.out, "threads": 1} | options
 
-    def start(self, *ranks, environment=None, **changes):
+    def start(self, *ranks, environment=None, host=None, **changes):
         """Starts `peerfl node` for these ranks, or for all."""
         for rank in ranks or range(len(self.ports)):
             arguments = ["node", *flags(**self.options | {"rank": rank} | changes)]
-            log = self.folder / f"log-{rank}"
-            settings = (arguments, self.environment | (environment or {}), log)
-            self.nodes[rank] = FORKS.Process(target=_command_line, args=settings)
-            self.nodes[rank].start()
+            self.fork(rank, arguments, environment, host=host)
+
+    def fork(self, rank, arguments, environment=None, program=None, host=None):
+        """Starts `peerfl`, or `program(arguments)`, as the process of this rank or name."""
+        log = self.folder / f"log-{rank}"
+        settings = (arguments, self.environment | (environment or {}), log, program, host)
+        self.nodes[rank] = FORKS.Process(target=_command_line, args=settings)
+        self.nodes[rank].start()
+
+    def host(self, prefix):
+        """A `host` for `fork`: the place to which this start of a command line leads."""
+        process = self.popen([*prefix, "sh", "-c", "echo && exec sleep infinity"])
+        assert process.stdout.readline() == "\n"
+        return process.pid
 
     def finish(self):
         until(lambda: not any(node.is_alive() for node in self.nodes.values()))

@@ -15,7 +15,7 @@ from peerfl.network.grpc.handshake import Handshake, chunk_size
 from peerfl.network.members import Roster
 from peerfl.network.parameters import Parameters
 from scripts.federation import Federation
-from tests.support.harness import FORKS, TASK, _command_line, flags, free_port
+from tests.support.harness import TASK, flags, free_port
 
 ROUND, LARGE = 3, 6 * MIN_CHUNK
 PART = bytes(MIN_CHUNK)
@@ -57,13 +57,9 @@ class Members(Federation):
         return self.add(f"127.0.0.1:{self.ports[-1]}" if listens else None)
 
     def start(self, *ranks, environment=None, **changes):
-        bench = self.bench
         for rank in ranks or range(len(self.rows)):
             arguments = ["node", *flags(**self.shared | self.options(rank) | changes)]
-            log = self.folder / f"log-{rank}"
-            settings = (arguments, bench.environment | (environment or {}), log)
-            bench.nodes[rank] = FORKS.Process(target=_command_line, args=settings)
-            bench.nodes[rank].start()
+            self.bench.fork(rank, arguments, environment)
 
     def links(self, rank):
         path = self.bench.out / f"node-{rank}" / "links.json"

@@ -35,9 +35,8 @@ def kernels_patience(*ports):
     for each in psutil.Process().net_connections():
         if each.raddr and {each.laddr.port, each.raddr.port} & set(ports):
             with socket.socket(fileno=os.dup(each.fd)) as same:
-                yield (
-                    same.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) / 1000 or math.inf
-                )
+                milliseconds = same.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+            yield milliseconds / 1000 or math.inf
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ So a timeout costs no real time, and no load on the machine changes what happens
 import math
 import threading
 
-LIMIT = 3600  # virtual seconds, after which the test is taken to hang
+LIMIT = 300  # virtual seconds, after which the test is taken to hang
 
 
 class Ended(BaseException):

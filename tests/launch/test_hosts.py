@@ -63,7 +63,7 @@ def test_a_partition_heals(bench):
     peers = bench.folder / "peers.txt"
     with Hosts(3) as hosts:
         peers.write_text("".join(f"{hosts.address(i)}:29400\n" for i in range(3)))
-        node = ["node", *flags(**TASK, rounds=40, timeout=3, peers=peers, out=bench.out)]
+        node = ["node", *flags(**TASK, rounds=70, timeout=3, peers=peers, out=bench.out)]
         for i in range(3):
             bench.fork(i, [*node, f"--rank={i}"], ENVIRONMENT, host=host(bench, hosts, i))
         until(bench.fired)

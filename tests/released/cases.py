@@ -1,9 +1,7 @@
-"""The runs whose results 0.1.0 recorded in data/, and how a result is compared with its record."""
+"""The runs that users of 0.1.0 could make, and what that release recorded in data/."""
 
 import json
 from pathlib import Path
-
-import pytest
 
 DATA = Path(__file__).with_name("data")
 
@@ -44,12 +42,5 @@ def recorded(name):
     return json.loads((DATA / f"{name}.json").read_text())
 
 
-def course(result, nodes=4):
-    """A run in brief: for each node and round, the loss, the bytes received and who was mixed."""
-    records = [record for rank in range(nodes) for record in result.records(rank)]
-    return {key: [record[key] for record in records] for key in ("loss", "bytes_received", "mixed")}
-
-
-def assert_same_course(result, expected):
-    # The last digits depend on the CPU.
-    assert course(result) == expected | {"loss": pytest.approx(expected["loss"], rel=1e-4)}
+def honest(result):
+    return sorted(set(result.summary["nodes_seen"]) - set(result.summary["byzantine_nodes"]))

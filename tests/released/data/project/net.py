@@ -1,0 +1,5 @@
+from torch import nn
+
+
+def model():
+    return nn.Linear(43, 3)

@@ -1,0 +1,4 @@
+dataset: ours.csv
+schema: schema.json
+rounds: 2
+threads: 1

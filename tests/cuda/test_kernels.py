@@ -5,11 +5,14 @@ import torch
 
 import peerfl
 from peerfl.protocol.modulo import Modulo, step_for
+from tests.cuda.device import gpu
 
+pytestmark = pytest.mark.slow
 SIZE = 1 << 17
 
 
 @pytest.mark.parametrize("dim", [500, 70_001, 5_000_003])
+@gpu()
 def test_the_sketch_is_the_same(dim):
     sketch, vector = peerfl.CountSketch(dim), torch.randn(dim)
     assert sketch(vector.cuda()).is_cuda
@@ -18,6 +21,7 @@ def test_the_sketch_is_the_same(dim):
 
 @pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize(("sender", "receiver"), [("cuda", "cpu"), ("cpu", "cuda")])
+@gpu()
 def test_one_device_decodes_what_the_other_encoded(bits, sender, receiver):
     ours, noise = torch.randn(2, SIZE, generator=torch.Generator().manual_seed(0))
     offset, step = 0.01 * noise, step_for(0.015, 1.0, bits)

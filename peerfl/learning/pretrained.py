@@ -110,6 +110,7 @@ def _load_weights(kind: Any, name: str, settings: Any) -> tuple[Any, set[str]]:
         config=settings,
         dtype=torch.float32,
         use_safetensors=True,
+        use_kernels=False,  # on a GPU, transformers would fetch code from the hub and run it
         ignore_mismatched_sizes=True,  # a head for another number of classes is replaced
         output_loading_info=True,
     )

@@ -6,10 +6,10 @@ from torch import nn
 from benchmarks.results import Result, Row, Setup
 from benchmarks.timing import median_seconds
 from peerfl.config import Config
-from peerfl.defense.sliced.columns import deal
+from peerfl.defense.blocks import assign_blocks
 from peerfl.learning.flat import FlatModel
 from peerfl.protocol.modulo import step_for
-from peerfl.protocol.shares import Request, ShareCodec
+from peerfl.protocol.sliced import Sliced
 from peerfl.support.randomness import generator
 
 NEIGHBOURS = 3
@@ -21,17 +21,17 @@ def measure(setup: Setup) -> Result:
     dim, turns = setup.pick((60_271_678, 5), (848_382, 1))
     flat = FlatModel(nn.ParameterList([torch.randn(dim, device=setup.device)]), own_storage=True)
     theirs = torch.randn_like(flat.vector).mul_(DEVIATION).add_(flat.vector)
-    codec = ShareCodec(Config(compress=True), 0, flat)
+    codec = Sliced(Config(compress=True), 0, flat)
     sizes = dict.fromkeys(range(NEIGHBOURS), 1.0)
-    arcs = deal(sizes, 1, codec.columns.strips, generator(0, "shares"))
-    requests = [Request(arc, step_for(DEVIATION, 1.0, 2)) for arc in arcs.values()]
+    ranges = assign_blocks(sizes, 1, codec.layout.blocks, generator(0, "shares"))
+    requests = [(*each, step_for(DEVIATION, 1.0, 2)) for each in ranges.values()]
 
     def encode() -> list[torch.Tensor]:
         return [codec.encode(request, theirs, flat.buffers) for request in requests]
 
     def decode() -> None:
         for request, message in zip(requests, messages, strict=True):
-            assert all(each.offset is not None for _, each in codec.decode(request, message))
+            assert codec.decode(request, message).complete
 
     messages = encode()
     seconds = median_seconds(

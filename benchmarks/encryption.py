@@ -23,7 +23,7 @@ from peerfl.network.gloo.encrypted import EncryptedLink, chunk_size
 from peerfl.network.gloo.handshake import OFF_HOST, Handshake, Hello
 from peerfl.network.mesh import Mesh
 from peerfl.network.parameters import Parameters
-from peerfl.protocol.exchange import Step
+from peerfl.protocol.step import Step
 from scripts.federation import Federation
 
 _SPAWN = multiprocessing.get_context("spawn")

@@ -18,7 +18,7 @@ from peerfl.network.addresses import LOOPBACK, Address, Place, listen
 from peerfl.network.gloo.connector import GlooChannel
 from peerfl.network.mesh import Mesh
 from peerfl.network.parameters import Parameters
-from peerfl.protocol.exchange import Step
+from peerfl.protocol.step import Step
 
 NODE, FEEDER = 0, 1
 RAW = "raw"

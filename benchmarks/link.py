@@ -8,7 +8,7 @@ from benchmarks.feed import open_feed
 from benchmarks.neighbours import paper_model
 from benchmarks.results import GB, MB, Result, Row, Setup
 from benchmarks.timing import median_seconds
-from peerfl.protocol.exchange import Step
+from peerfl.protocol.step import Step
 
 
 def measure(setup: Setup) -> Result:

@@ -16,7 +16,7 @@ from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
 from peerfl.learning.seeding import seeded
 from peerfl.node.member import Member
-from peerfl.protocol.exchange import Step
+from peerfl.protocol.step import Step
 from peerfl.support.stopwatch import Stopwatch
 from peerfl.topology import Topology
 

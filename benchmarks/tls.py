@@ -26,7 +26,7 @@ from peerfl.network.grpc.handshake import Handshake, chunk_size
 from peerfl.network.members import Roster
 from peerfl.network.parameters import Parameters
 from peerfl.network.sites import Sites
-from peerfl.protocol.exchange import Step
+from peerfl.protocol.step import Step
 from scripts.federation import Federation
 
 SENDER, RECEIVER = 0, 1

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from peerfl.attacks.base import Attack, View
 from peerfl.defense.base import MAX_RATIO, Work
+from peerfl.defense.line_search import REACH, LineSearch, without_rescaling
 from peerfl.defense.rules.peerguard import is_early
 from peerfl.defense.travel import MULTIPLE
-from peerfl.defense.trial import REACH, Trial, without_rescaling
+from peerfl.defense.update import Dense
 from peerfl.defense.vectors import distance, norm, with_length
 
 MOST_HARM = 4.0  # in the victim's steps; beyond this, clipping leaves little of the lure
@@ -101,20 +102,26 @@ class Search(Attack):
     """
 
     def aim(self, view: View, victim: int) -> Tensor:
-        trial = Trial(view.model_of(victim), _start_of(view, victim), view.own.judge)
-        harm = with_length(-view.honest.step, trial.step_length)
-        passes = _most_that_passes(view, trial, harm, MOST_HARM, BISECTIONS)
+        search = LineSearch(view.model_of(victim), _start_of(view, victim), view.own.judge)
+        harm = with_length(-view.honest.step, search.step_length)
+        passes = _most_that_passes(view, search, harm, MOST_HARM, BISECTIONS)
         return view.honest.mean.add(harm, alpha=self.scale * passes)
 
 
 def _most_that_passes(
-    view: View, trial: Trial, harm: Tensor, fails: float, bisections: int, pace: float = 1.0
+    view: View,
+    search: LineSearch,
+    harm: Tensor,
+    fails: float,
+    bisections: int,
+    step_ratio: float = 1.0,
 ) -> float:
     """The greatest multiple of `harm` with which the lure still gains on our data."""
-    bar, passes = trial.strict_bar if is_early(view.own) else trial.bar(), 0.0
+    baseline, passes = search.strict_baseline if is_early(view.own) else search.baseline(), 0.0
     for _ in range(bisections):
         middle = (passes + fails) / 2
-        if trial.probe(trial.offset(view.honest.mean.add(harm, alpha=middle), pace), bar) > 0:
+        update = Dense(search.w, view.honest.mean.add(harm, alpha=middle))
+        if search.probe(search.offset(update, step_ratio), baseline) > 0:
             passes = middle
         else:
             fails = middle
@@ -138,9 +145,9 @@ class Overstate(Attack):
         step = distance(model, start)
         harm = _orthogonal_harm(model, _directions(view, victim))
         if self.config.rule == "peerguard":
-            trial, harm = Trial(model, start, view.own.judge), with_length(harm, step)
+            search, harm = LineSearch(model, start, view.own.judge), with_length(harm, step)
             most = REACH * MAX_RATIO  # 15 times `search`'s range, hence four more bisections
-            harm *= _most_that_passes(view, trial, harm, most, BISECTIONS + 4, MAX_RATIO)
+            harm *= _most_that_passes(view, search, harm, most, BISECTIONS + 4, MAX_RATIO)
         else:
             harm = with_length(harm, min(MULTIPLE * MAX_RATIO * step, view.radius_of(victim)))
         return view.honest.mean.add(harm, alpha=self.scale)

@@ -1,15 +1,20 @@
-"""Runs an attack inside a node: keeps what it has learnt, and checks what it wants to send."""
+"""An attacker's outgoing side, which runs its attack and checks what that wants to send."""
 
 from torch import Tensor
 
-from peerfl.attacks.base import Attack, Knowledge, OwnData, Shown, View
-from peerfl.defense.base import Context
+from peerfl.attacks.base import Attack, Knowledge, OwnData, View
+from peerfl.defense.base import Context, Work
+from peerfl.defense.update import Update
 from peerfl.defense.vectors import mean_of
 from peerfl.errors import InputError
+from peerfl.protocol.codec import Codec, Request
+from peerfl.protocol.sender import Sender, Shown
 from peerfl.topology import Topology
 
 
-class Adversary:
+class Adversary(Sender):
+    phase, reciprocates = "attack", False
+
     def __init__(self, attack: Attack, topology: Topology, data: OwnData) -> None:
         self.attack, self.topology, self.data = attack, topology, data
         self.memory: dict[str, Tensor] = {}  # the honest models last pulled, and their mean before
@@ -24,24 +29,28 @@ class Adversary:
                 shown[victim] = self._checked(aimed, own)
         return shown
 
-    def show_share(self, victim: int, asked: Tensor, shown: Tensor) -> Tensor:
-        """The model from which a share is served, where `show` gave `shown`."""
-        view, attack = self._view, self.attack
-        aimed = None if victim in attack.attackers else attack.aim_share(view, victim, asked)
+    def serve(self, rank: int, shown: Tensor, codec: Codec, request: Request) -> Tensor:
+        if rank in self.attack.attackers or (asked := codec.mask(request)) is None:
+            return shown
+        view = self._view
+        aimed = self.attack.aim_share(view, rank, asked)
         return shown if aimed is None else self._sized(aimed, len(shown), "model", view.own)
 
     def buffers(self, own: Context, buffers: Tensor) -> Tensor:
         shown = self.attack.craft_buffers(buffers)
         return shown if shown is buffers else self._sized(shown, len(buffers), "buffers", own)
 
+    def work(self, own: Context) -> Work:
+        return self.attack.boast(own.work)
+
     @property
     def studies_models(self) -> bool:
         """Whether what it knows of the honest models comes from pulling them."""
         return self.attack.remembers and not self.revealed
 
-    def observe(self, rank: int, model: Tensor) -> None:
+    def observe(self, rank: int, update: Update) -> None:
         if self.studies_models and rank not in self.attack.attackers:
-            self._pulled[str(rank)] = model.clone()
+            self._pulled[str(rank)] = update.copy_of_model()
 
     def end_round(self, own: Context) -> None:
         del self._view

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,15 +10,9 @@ from torch import Tensor
 from peerfl.config import Config
 from peerfl.defense.base import Context, Work
 from peerfl.defense.vectors import mean_of, norm
+from peerfl.protocol.sender import Shown
 from peerfl.support.randomness import derive
 from peerfl.topology import Topology
-
-
-class Shown(NamedTuple):
-    """A model, with a sketch that need not be its own."""
-
-    model: Tensor
-    sketch: Tensor | None = None
 
 
 class OwnData(Protocol):

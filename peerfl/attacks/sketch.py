@@ -5,10 +5,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from peerfl.attacks.base import Attack, Shown, View
+from peerfl.attacks.base import Attack, View
 from peerfl.attacks.noise import DEVIATION
 from peerfl.defense.sketch import CountSketch
 from peerfl.defense.vectors import norm, with_length
+from peerfl.protocol.sender import Shown
 
 _hashes = cache(CountSketch.hashes)
 

@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-import torch
 from rich.filesize import decimal
 
 from peerfl.config import Config
 from peerfl.defense import needs
-from peerfl.defense.sliced.columns import Arc
 from peerfl.errors import InputError
 from peerfl.learning.flat import FlatModel
-from peerfl.node.member import make_rule
-from peerfl.protocol.shares import ShareCodec
+from peerfl.node.member import make_codec, make_rule
 from peerfl.topology import Topology
 
 MBITS = 100
@@ -37,10 +34,8 @@ def models_pulled(config: Config) -> float:
 
 def model_bytes(config: Config, flat: FlatModel) -> int:
     """A whole model's worth on the wire."""
-    if config.budget or config.bits:
-        codec = ShareCodec(config, 0, flat)
-        return codec.nbytes(Arc(0, codec.columns.strips))
-    return len(flat.vector) * getattr(torch, config.wire_dtype).itemsize
+    codec = make_codec(config, 0, flat)
+    return codec.nbytes(codec.whole)
 
 
 def received(config: Config, flat: FlatModel) -> int:

@@ -1,24 +1,27 @@
 """What a rule is: whom to pull, whether to keep what was pulled, and how to mix.
 
-In each round the protocol calls `begin`, `screen`, then `verify` and `add` for one pulled model
-after another, then `mix`. A user's rule gets the models in rank order; a built-in one must take
-them in any. A rule sees parameters only, as flat float32 vectors.
+In each round the exchange calls `begin`, `screen`, then `receive` and `add_update` for one update
+after another, in any order, then `finish` and `end_round`. For whole models, those call the simpler
+hooks `verify`, `add` and `mix`. A rule sees parameters only, as flat float32 vectors.
 Never change a neighbour's sketch or model. A model is lent for the call: copy it to keep it.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from peerfl.config import Config
 from peerfl.defense import safety
-from peerfl.defense.nearest import mix_nearest
 from peerfl.defense.sketch import CountSketch
+from peerfl.defense.update import Sparse, Update, add_mean
 from peerfl.defense.vectors import blend, norm
+from peerfl.errors import InputError
 from peerfl.support.randomness import derive
 
 NEAREST = "nearest, as nobody passed"  # why a model was mixed in although it failed
@@ -140,6 +143,7 @@ class Rule:
     def begin(self, context: Context) -> None:
         self.context = context
         self.added = []
+        self._shares: dict[int, Sparse] = {}
 
     def by_rank(self, name: str, initial: float, dtype: torch.dtype = torch.float64) -> Tensor:
         """`memory[name]`, with an entry for each rank. It grows as members join."""
@@ -152,12 +156,52 @@ class Rule:
         """Whose model to pull. `sketches` has all the neighbours' if `uses_sketches` is set."""
         return dict.fromkeys(neighbours, Verdict(True))
 
+    def share_sizes(self, ranks: set[int]) -> dict[int, float]:
+        """Under `--pull-budget`, the relative size of the share to ask of each neighbour."""
+        return {rank: self.context.weight(rank) for rank in ranks}
+
+    def receive(self, rank: int, update: Update) -> Verdict:
+        """Whether to keep an update, which is finite."""
+        if isinstance(update, Sparse):
+            return Verdict(True, distance=update.distance)
+        return checked(self, "verify", self.verify(rank, update.model, update.distance), Verdict)
+
+    def add_update(self, rank: int, update: Update) -> None:
+        if isinstance(update, Sparse):
+            self._shares[rank] = update
+            self.added.append(rank)
+        else:
+            self.add(rank, update.model)
+
+    def late_refusals(self) -> dict[int, str]:
+        """Once all have arrived, who is refused although `receive` passed it, and why."""
+        return {}
+
+    def finish(self) -> Iterable[int]:
+        """Mixes the updates into `context.w`, and returns the ranks that went into it."""
+        if not self._shares:
+            return checked(self, "mix", self.mix(), Iterable)
+        weight = self.context.weight
+        shares = [(share, weight(rank) / share.fraction) for rank, share in self._shares.items()]
+        add_mean(self.context.w, shares, 1 - self.own_share())
+        return self.added
+
+    def end_round(self) -> None:
+        """Frees what is as large as a model, so that the next round's training has the room."""
+        self._sum, self._shares = None, {}
+
+    def record_of(self, rank: int) -> dict[str, float | None]:
+        """Numbers for a neighbour's entry in the round's record."""
+        if (trust := self.trust_in(rank)) is None:
+            return {}
+        return {"trust": float(trust) if math.isfinite(trust) else None}  # JSON has no NaN
+
     def verify(self, rank: int, model: Tensor, distance: float) -> Verdict:
         """Whether to keep a pulled model, which is finite and `distance` away from ours."""
         return Verdict(True, distance=distance)
 
     def malformed(self, rank: int) -> None:
-        """Told instead of `verify` when a pulled model is not a model at all."""
+        """Told instead of `receive` when a pulled model is not a model at all."""
 
     def examined(self, rank: int, suspicion: float) -> None:
         """Told by --anti-backdoor, before `add`. Above a suspicion of 1, `add` is not called."""
@@ -221,6 +265,10 @@ class HoldingRule(Rule):
     def add(self, rank: int, model: Tensor) -> None:
         self._held[rank] = model.clone()
 
+    def end_round(self) -> None:
+        super().end_round()
+        self._held = {}
+
     def fewest_models(self, degree: int) -> int:
         """With ours, an honest majority."""
         assumes = self.assumes_attackers or self.config.nnm
@@ -234,14 +282,16 @@ class HoldingRule(Rule):
         models, self._held = dict(sorted(self._held.items())), {}
         if not models:
             return []
-        combine = self._combine_after_nnm if self.config.nnm else self.combine
-        result, ranks = combine(self.context.w, models)
+        result, ranks = self.combine(self.context.w, models)
         self.context.w.copy_(result)
         return ranks
 
-    def _combine_after_nnm(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
-        own, f = self.context.rank, self.context.assumed_attackers()
-        models, groups = mix_nearest({own: w} | models, f)
-        result, ranks = self.combine(models.pop(own), models)
-        used = ranks if ranks and not self.own_weight() else [own, *ranks]
-        return result, sorted({j for rank in used for j in groups[rank]} - {own})
+
+def checked(rule: Rule, method: str, value: Any, kind: type) -> Any:
+    """What a rule's method returned. A user's wrong type would otherwise fail in our code."""
+    if not isinstance(value, kind):
+        raise InputError(
+            f"{type(rule).__name__}.{method} gave {type(value).__name__} "
+            f"where {kind.__name__} is expected"
+        )
+    return value

@@ -5,10 +5,6 @@ from peerfl.config.settings import flag
 from peerfl.defense import safety
 from peerfl.defense.base import Rule
 from peerfl.defense.rules.krum import Krum, SketchKrum
-from peerfl.defense.rules.peerguard import PeerGuard
-from peerfl.defense.rules.radius import Balance, SketchGuard
-from peerfl.defense.sliced.mixers import Mean, WithinRadius
-from peerfl.defense.sliced.trusted import Trusted
 from peerfl.errors import InputError
 from peerfl.topology import Topology
 
@@ -19,8 +15,7 @@ OPTIONAL: dict[str, tuple[object, ...]] = {
     "anti_backdoor": (False,),
     "nnm": (False,),
 }
-# The ways to treat pulled models that have a counterpart for shares.
-MIXERS = {Rule: Mean, Balance: WithinRadius, SketchGuard: WithinRadius, PeerGuard: Trusted}
+WHOLE_MODEL_HOOKS = ("verify", "add", "mix")  # a rule that overrides one cannot take shares
 
 
 def check(rule: Rule, config: Config, has_judge: bool = True) -> None:
@@ -42,7 +37,7 @@ def check(rule: Rule, config: Config, has_judge: bool = True) -> None:
         )
     require_enough_models(rule, config)
     if config.budget:
-        mixer_for(rule, config)
+        _require_shares(rule, config)
     if config.bits and not rule.uses_sketches:
         option = "--wire-bits" if config.wire_bits else "the --wire-bits of --compress"
         raise InputError(f"--rule {config.rule} swaps no sketches, which {option} needs")
@@ -67,11 +62,9 @@ def require_enough_models(rule: Rule, config: Config, topology: Topology | None 
             )
 
 
-def mixer_for(rule: Rule, config: Config) -> type[Mean]:
-    """Any rule takes shares if it differs from one of `MIXERS` only in whom it pulls."""
-    for kind, mixer in MIXERS.items():
-        if all(getattr(type(rule), f) is getattr(kind, f) for f in ("verify", "add", "mix")):
-            return mixer
+def _require_shares(rule: Rule, config: Config) -> None:
+    if all(getattr(type(rule), hook) is getattr(Rule, hook) for hook in WHOLE_MODEL_HOOKS):
+        return
     option = "--pull-budget" if config.pull_budget else "the --pull-budget of --compress"
     advice = "; use --wire-bits alone" if rule.uses_sketches else ""
     raise InputError(

@@ -24,7 +24,8 @@ from peerfl.network.mesh import Mesh
 from peerfl.network.parameters import Parameters
 from peerfl.network.presence import EXCHANGING, WORKING, stage_of
 from peerfl.protocol.catch_up import CatchUp, Staleness, majority
-from peerfl.protocol.exchange import Exchange, Step
+from peerfl.protocol.exchange import Exchange
+from peerfl.protocol.step import Step
 from peerfl.results.folder import FORMAT, NodeFolder
 from peerfl.support import heartbeat
 from peerfl.support.files import write_atomically
@@ -156,9 +157,10 @@ class Sites(Mesh):
         # One that was revoked since the meeting has no vote.
         present, was = [j for j in self.met() if j in contacts], catch_up.staleness
         linked = len(self.stages().keys() - self.roster.suspended)
-        yield from catch_up.steps(exchange, present, linked, len(contacts))
-        if sources := exchange.caught_up_from:
-            names = ", ".join(map(self.channel.name, sources))
+        median = yield from catch_up.steps(exchange, present, linked, len(contacts))
+        if median:
+            exchange.adopt(*median)
+            names = ", ".join(map(self.channel.name, median.sources))
             self._tell(f"caught up in round {exchange.context.round}, from {names}")
         elif was == Staleness.BEHIND and not catch_up.staleness:
             self._tell("most neighbours did not agree on a better model; keeping our own")

@@ -14,7 +14,8 @@ from peerfl.network.mesh import Mesh
 from peerfl.network.nccl import Batched
 from peerfl.network.parameters import Parameters
 from peerfl.node.member import Member, make_rule
-from peerfl.protocol.exchange import Exchange, Step
+from peerfl.protocol.exchange import Exchange
+from peerfl.protocol.step import Step
 from peerfl.results.folder import NodeFolder
 from peerfl.topology import Topology
 

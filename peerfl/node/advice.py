@@ -11,10 +11,10 @@ from peerfl.config.names import RULES
 from peerfl.config.settings import flag
 from peerfl.defense.backdoor.guard import gaps
 from peerfl.defense.base import Rule
+from peerfl.defense.blocks import Layout
 from peerfl.defense.rules.radius import Balance, SketchGuard
 from peerfl.defense.safety import ROUNDS_SAMPLED
 from peerfl.defense.sketch import CountSketch
-from peerfl.defense.sliced.columns import Columns
 from peerfl.learning.perturbed import PerturbedModel
 from peerfl.node.member import make_backdoor, make_rule
 from peerfl.results.folder import NodeFolder
@@ -70,10 +70,10 @@ def concerns(config: Config, parameters: int | None = None) -> Iterator[str]:
         yield from _about_the_sketch(config.sketch_size, parameters)
     if config.anti_backdoor and max(attackers, default=0) == 1:
         yield "--anti-backdoor is weaker with one model a round, having no other to compare with"
-    if config.budget and parameters and config.budget * Columns(parameters).strips < 1:
+    if config.budget and parameters and config.budget * Layout(parameters).blocks < 1:
         yield (
             f"--pull-budget {config.budget:g} is less than the smallest share of this model, "
-            f"1/{Columns(parameters).strips}, so in some rounds a node pulls nothing"
+            f"1/{Layout(parameters).blocks}, so in some rounds a node pulls nothing"
         )
     for key, readers in READ_BY.items():
         if _is_given(config, key) and config.rule in RULES and not isinstance(rule, readers):

@@ -1,6 +1,5 @@
 """A model's membership of the network: its rule, its attack, and one exchange a round."""
 
-from copy import copy
 from typing import Any, TypeVar
 
 import torch
@@ -12,15 +11,20 @@ from peerfl.attacks.base import Attack, OwnData
 from peerfl.config import Config
 from peerfl.config.names import ATTACKS, RULES
 from peerfl.defense import needs
+from peerfl.defense.backdoor.filter import BackdoorFilter
 from peerfl.defense.backdoor.guard import AntiBackdoor
 from peerfl.defense.base import Context, Judge, Rule, Work
+from peerfl.defense.nearest import NearestMixing
 from peerfl.defense.sketch import shared_sketch
+from peerfl.defense.wrapper import Wrapper
 from peerfl.errors import InputError
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.snapshot import Snapshot
+from peerfl.protocol.codec import Codec
 from peerfl.protocol.exchange import Exchange
-from peerfl.protocol.sliced import SlicedExchange
+from peerfl.protocol.sender import Sender
+from peerfl.protocol.sliced import Sliced
 from peerfl.support import plugins
 from peerfl.support.stopwatch import Stopwatch
 from peerfl.topology import Topology
@@ -48,6 +52,11 @@ def make_backdoor(config: Config) -> Backdoor | None:
     """The run's attack, if it has a trigger."""
     attack = make_attack(config) if config.attackers else None
     return attack if isinstance(attack, Backdoor) else None
+
+
+def make_codec(config: Config, round: int, flat: FlatModel) -> Codec:
+    kind = Sliced if config.budget or config.bits else Codec
+    return kind(config, round, flat)
 
 
 class Member:
@@ -81,11 +90,17 @@ class Member:
         known = (w, self.start, self.sketch, self.judge, self.origin, work or Work())
         neighbours = self.topology.neighbours(self.rank, round)
         context = Context(config, self.rank, round, *known, degree=len(neighbours))
-        # A built-in rule's state for a round lives in a copy, which shares only `memory`. Users'
-        # rules may keep attributes from round to round.
-        rule = copy(self.rule) if config.rule in RULES else self.rule
-        kind = SlicedExchange if config.budget or config.bits else Exchange
-        return kind(context, neighbours, self.flat, rule, self.adversary, watch, self.guard)
+        codec, sender = make_codec(config, round, self.flat), self.adversary or Sender()
+        return Exchange(context, neighbours, codec, self._defence(watch), sender, watch)
+
+    def _defence(self, watch: Stopwatch) -> Rule | Wrapper:
+        """The rule in one round's wrappers, the innermost first."""
+        defence: Rule | Wrapper = self.rule
+        if self.config.nnm:
+            defence = NearestMixing(defence)
+        if self.guard:
+            defence = BackdoorFilter(defence, self.guard, watch)
+        return defence
 
     def _stateful_parts(self) -> dict[str, Any]:
         if not self.adversary:

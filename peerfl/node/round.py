@@ -81,8 +81,9 @@ class Round:
     @property
     def found(self) -> dict[str, Tensor]:
         """What `--anti-backdoor` has found so far, if it refused anyone in this round."""
-        refused = any(finding.refuses for finding in self._exchange.findings.values())
-        return self.member.guard.found() if self.member.guard and refused else {}
+        guard = self.member.guard
+        refused = guard and any(finding.refuses for finding in guard.findings.values())
+        return guard.found() if guard and refused else {}
 
     def record(self, measured: Mapping[str, float | None]) -> Record:
         numbers = {name: finite_or_none(value) for name, value in measured.items()}

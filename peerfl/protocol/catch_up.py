@@ -6,14 +6,16 @@ moves only as far as most of them say, whoever is absent and whatever the others
 have no part in this, since poison fits in a public sketch's null space.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from peerfl.errors import InputError
-from peerfl.protocol.exchange import Exchange, Step
+from peerfl.protocol.exchange import Exchange
+from peerfl.protocol.step import Step
 
 SLICE = 1 << 20  # numbers at a time, so that we never hold all the neighbours' models
 STALE_ROUNDS = 2  # skipped in a row; or one more than this spent alone
@@ -26,6 +28,13 @@ class Staleness(IntEnum):
     CURRENT = 0
     ISOLATED = 1  # it has trained, but with nobody
     BEHIND = 2  # it has skipped rounds
+
+
+class Median(NamedTuple):
+    """A model to take the place of ours, for `Exchange.adopt`."""
+
+    vector: Tensor
+    sources: list[int]
 
 
 def majority(neighbours: int) -> int:
@@ -47,8 +56,8 @@ class CatchUp:
 
     def steps(
         self, exchange: Exchange, present: list[int], linked: int, neighbours: int
-    ) -> Iterator[Step]:
-        """All nodes take the first step, and most take no other.
+    ) -> Generator[Step, None, Median | None]:
+        """Returns the model to adopt, if any. All nodes take the first step, and most no other.
 
         Of all our `neighbours`, so many are `linked` just now, and these are `present` this round.
         """
@@ -71,16 +80,18 @@ class CatchUp:
         yield Step("staleness", dict.fromkeys(present, ours), present, 2, torch.uint8, hear)
         takers = [j for j, (theirs, asked) in said.items() if asked and theirs > self.staleness]
         sources = [j for j, (theirs, _) in said.items() if asks and theirs < self.staleness]
+        median = None
         if takers or sources:
-            yield from _transfer(exchange, takers, sources, quorum)
+            median = yield from _transfer(exchange, takers, sources, quorum)
         self._attempts -= attempt
-        if exchange.caught_up_from or not self._attempts:
+        if median or not self._attempts:
             self.staleness = Staleness.CURRENT
+        return median
 
 
 def _transfer(
     exchange: Exchange, takers: list[int], sources: list[int], quorum: int
-) -> Iterator[Step]:
+) -> Generator[Step, None, Median | None]:
     own, served = exchange.flat.vector, _shown(exchange, takers)
     median = torch.empty_like(own) if len(sources) >= quorum else None
     parts: dict[int, Tensor] = {}
@@ -99,21 +110,18 @@ def _transfer(
         parts.clear()
 
     if median is not None and len(sources) >= quorum and _beats_ours(exchange, median, quorum):
-        context = exchange.context
-        # The round's start moves along, so that rules see a step of the usual length.
-        context.start.sub_(context.w).add_(median[: len(context.w)])
-        own.copy_(median)
-        exchange.flat.write()
-        exchange.caught_up_from = sorted(sources)
+        return Median(median, sorted(sources))
+    return None
 
 
 def _shown(exchange: Exchange, takers: list[int]) -> dict[int, Tensor]:
-    """An attacker lies here as it does in the exchange."""
+    """The vector that each taker is served, which is our own unless we lie."""
     flat = exchange.flat
-    if not (exchange.adversary and takers):
-        return dict.fromkeys(takers, flat.vector)
-    shown = exchange.adversary.show(exchange.context, takers)
-    return {j: torch.cat([each.model, flat.buffers]) for j, each in shown.items()}
+    shown = exchange.sender.show(exchange.context, takers) if takers else {}
+    return {
+        j: flat.vector if each.model is flat.parameters else torch.cat([each.model, flat.buffers])
+        for j, each in shown.items()
+    }
 
 
 def _median(own: Tensor, parts: list[Tensor], quorum: int) -> Tensor:

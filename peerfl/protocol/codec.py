@@ -1,33 +1,66 @@
-"""How a vector of float32 numbers is written on the wire."""
+"""How a model is asked for, written on the wire, and read back as an update."""
+
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from peerfl.config import Config
+from peerfl.defense.base import Rule
+from peerfl.defense.update import Dense, Update
+from peerfl.learning.flat import FlatModel
+
+Request = tuple[float, ...]  # what a receiver asks for, from which both sides know the size
+
+
+@dataclass
+class Received:
+    update: Update | None  # None if all of it is noise
+    buffers: Tensor
+    places: Tensor | None = None  # those of the buffers that the neighbour supplied, unless all
+    complete: bool = True  # whether none of it is noise
+    record: dict[str, float] = field(default_factory=dict)
+
+
+def narrow(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    """The vector in `dtype`, saturated, so that a large finite value does not become infinite."""
+    if vector.dtype == dtype:
+        return vector
+    largest = torch.finfo(dtype).max
+    return vector.to(dtype).clamp_(-largest, largest)
+
 
 class Codec:
-    """Float32, as it is. A subclass writes fewer bytes."""
+    """One round's messages: whole models, in the `--wire-dtype`. A subclass writes fewer bytes."""
 
-    dtype = torch.float32
+    whole: Request = ()  # asks for a whole model; all requests have its length
 
-    def size(self, numbers: int) -> int:
-        """The length of the message for so many numbers, in elements of `dtype`."""
-        return numbers
+    def __init__(self, config: Config, round: int, flat: FlatModel) -> None:
+        self.config, self.flat = config, flat
+        self.dtype: torch.dtype = getattr(torch, config.wire_dtype)  # of a message
 
-    def encode(self, vector: Tensor) -> Tensor:
-        return vector
+    def requests(
+        self, rule: Rule, ranks: set[int], sketches: dict[int, Tensor], limited: bool
+    ) -> dict[int, Request]:
+        """What to ask of these neighbours, within the budget if `limited`. Some may be left out."""
+        return dict.fromkeys(ranks, self.whole)
 
-    def decode(self, message: Tensor, own: Tensor) -> Tensor:
-        """The vector, on the device of `own`, which is the receiver's counterpart of it."""
-        return message.to(own)
+    def is_valid(self, request: Request) -> bool:
+        """Whether an honest neighbour could have made this request."""
+        return True
 
+    def mask(self, request: Request) -> Tensor | None:
+        """Which parameters a request asks for, if requests name any."""
+        return None
 
-class Float16(Codec):
-    dtype = torch.float16
+    def nbytes(self, request: Request) -> int:
+        return len(self.flat.vector) * self.dtype.itemsize
 
-    def encode(self, vector: Tensor) -> Tensor:
-        # Saturate: a large finite value must not arrive as an infinity.
-        largest = torch.finfo(self.dtype).max
-        return vector.half().clamp_(-largest, largest)
+    def encode(self, request: Request, model: Tensor, buffers: Tensor) -> Tensor:
+        if model is self.flat.parameters and buffers is self.flat.buffers:
+            return narrow(self.flat.vector, self.dtype)
+        return narrow(torch.cat([model, buffers]) if len(buffers) else model, self.dtype)
 
-
-CODECS = {"float32": Codec(), "float16": Float16()}
+    def decode(self, request: Request, message: Tensor) -> Received:
+        own, vector = self.flat.parameters, message.to(self.flat.vector)
+        return Received(Dense(own, vector[: len(own)]), vector[len(own) :])

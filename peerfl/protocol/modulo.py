@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from peerfl.defense.sliced.columns import ROWS
+from peerfl.defense.blocks import ROWS
 from peerfl.support.randomness import portable
 
 # The range that the low bits cover, in units of σ. Finer steps can afford a wider one.

@@ -1,141 +1,139 @@
-"""The exchange under `--pull-budget` or `--wire-bits`, where each neighbour gets its own message.
+"""The codec of `--pull-budget` and `--wire-bits`, under which each neighbour gets its own message.
 
-A request names the share and the step, so both sides know the message's size. The sender serves at
-most a whole model, and the receiver expects only what it asked for.
+A request names a range of blocks and the grid's step, since two estimates of the step could differ
+in the last bit. A message holds the range's part of the buffers as float32, since no sketch says
+how far those differ, and then its blocks, a chunk at a time.
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from peerfl.attacks.base import Shown
-from peerfl.defense import needs
-from peerfl.defense.base import Verdict
-from peerfl.defense.sliced.columns import ROWS, Arc, deal
-from peerfl.defense.sliced.mixers import Mean
-from peerfl.defense.sliced.share import Share
+from peerfl.config import Config
+from peerfl.defense.base import Context, Rule
+from peerfl.defense.blocks import ROWS, BlockRange, assign_blocks, shared_layout
+from peerfl.defense.update import Dense, Sparse
 from peerfl.defense.vectors import distances, norm
-from peerfl.protocol.exchange import Exchange
-from peerfl.protocol.modulo import step_for
-from peerfl.protocol.shares import Request, ShareCodec
-from peerfl.protocol.step import Step
-
-WRAPPED = Verdict(False, "values wrapped")
+from peerfl.learning.flat import FlatModel
+from peerfl.protocol.codec import Codec, Received, Request, narrow
+from peerfl.protocol.modulo import Decoded, Modulo, step_for
 
 
-class SlicedExchange(Exchange):
-    request_details = 3
+class Plain:
+    """Writes a chunk's numbers in a dtype, with the methods of `Modulo`."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._shares = ShareCodec(self.config, self.context.round, self.flat)
-        self._mixer: Mean | None = None  # without a budget, the rule itself gets whole models
-        self._requests: dict[int, Request] = {}
-        self._wrapped: dict[int, int] = {}  # failed checks, for each neighbour that delivered
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
 
-    def _ask(self, drawn: set[int], sketches: dict[int, Tensor]) -> dict[int, tuple[float, ...]]:
-        claimed = {j: sketches[j] for j in sorted(drawn) if j in sketches}
-        gaps = distances(self.context.s, claimed) if claimed else {}
-        arcs, steps = self._deal(drawn, gaps), self._step_sizes(gaps)
-        self._requests = {j: Request(arcs[j], steps.get(j, 0.0)) for j in arcs if arcs[j].length}
-        return {j: (*arc, step) for j, (arc, step) in self._requests.items()}
+    def nbytes(self, count: int) -> int:
+        return count * self.dtype.itemsize
 
-    def _deal(self, wanted: set[int], gaps: dict[int, float]) -> dict[int, Arc]:
-        context, strips = self.context, self._shares.columns.strips
-        whole = dict.fromkeys(wanted, Arc(0, strips))
-        if self.config.budget is None:
-            return whole
-        self._mixer = needs.mixer_for(self.rule, self.config)(self.rule, gaps)
-        sizes = self._mixer.sizes(wanted)
-        if self.adversary and self.adversary.studies_models:
-            return whole  # nothing holds an attacker to the budget
-        lots = np.random.default_rng(context.private_seed("shares"))
-        return deal(sizes, self.config.budget, strips, lots)
+    def encode(self, values: Tensor, step: float, into: Tensor) -> None:
+        into.view(self.dtype).copy_(narrow(values, self.dtype))
 
-    def _step_sizes(self, gaps: dict[int, float]) -> dict[int, float]:
-        if not self.config.bits:
+    def decode(self, message: Tensor, own: Tensor, step: float) -> Decoded:
+        return Decoded(message.view(self.dtype).to(own) - own, 0)
+
+
+class Sliced(Codec):
+    """Decodes to sparse updates under a budget, and to whole models without one."""
+
+    def __init__(self, config: Config, round: int, flat: FlatModel) -> None:
+        super().__init__(config, round, flat)
+        self.layout = shared_layout(len(flat.parameters), config.seed, round)
+        self._coder: Plain | Modulo = Plain(self.dtype)
+        if config.bits:
+            size, device = self.layout.chunk_size, flat.vector.device
+            self._coder = Modulo(config.bits, size, config.seed, round, device)
+        self.dtype, self.whole = torch.uint8, (0, self.layout.blocks, 0.0)
+
+    def requests(
+        self, rule: Rule, ranks: set[int], sketches: dict[int, Tensor], limited: bool
+    ) -> dict[int, Request]:
+        ranges = dict.fromkeys(ranks, _range(self.whole))
+        if budget := self.config.budget:
+            sizes = rule.share_sizes(ranks)
+            if limited:
+                rng = np.random.default_rng(rule.context.private_seed("shares"))
+                ranges = assign_blocks(sizes, budget, self.layout.blocks, rng)
+        steps = self._steps(rule.context, {j: sketches[j] for j in sorted(ranks) if j in sketches})
+        return {j: (*each, steps.get(j, 0.0)) for j, each in ranges.items() if each.length}
+
+    def _steps(self, context: Context, sketches: dict[int, Tensor]) -> dict[int, float]:
+        """The grid's step for each neighbour, rounded as it will be on the wire."""
+        if not (bits := self.config.bits):
             return {}
-        columns = self._shares.columns
-        root = math.sqrt(columns.strips * columns.strip_size)
+        root = math.sqrt(self.layout.blocks * self.layout.block_size)
         # A small sketch may understate a distance, and too wide a span costs less than too narrow.
-        margin = 1 + self.context.sketch.variance**0.5
-        magnitude = norm(self.context.w) / root
-        steps = [
-            step_for(margin * gap / root, magnitude, self.config.bits) for gap in gaps.values()
-        ]
-        return dict(zip(gaps, torch.tensor(steps, dtype=torch.float32).tolist(), strict=True))
+        margin = 1 + context.sketch.variance**0.5
+        magnitude, claimed = norm(context.w) / root, distances(context.s, sketches)
+        steps = [step_for(margin * each / root, magnitude, bits) for each in claimed.values()]
+        return dict(zip(claimed, torch.tensor(steps, dtype=torch.float32).tolist(), strict=True))
 
-    def _model_step(
-        self,
-        serve: dict[int, list[float]],
-        pull: list[int],
-        shown: dict[int, Shown],
-        buffers: Tensor,
-    ) -> Step:
-        shares, outgoing = self._shares, {}
-        for j, details in serve.items():
-            if request := shares.understand(*details):
-                model = shown[j].model
-                if self.adversary:
-                    asked = shares.columns.mask(request.arc).to(model.device)
-                    model = self.adversary.show_share(j, asked, model)
-                outgoing[j] = shares.encode(request, model, buffers)
-        sizes = {j: shares.nbytes(self._requests[j].arc) for j in pull}
-        largest = max(sizes.values(), default=1)
-        return Step("model", outgoing, pull, largest, torch.uint8, self._receive, sizes)
+    def is_valid(self, request: Request) -> bool:
+        (first, length, step), blocks = request, self.layout.blocks
+        return 0 <= first < blocks and 1 <= length <= blocks and 0 <= step < math.inf
 
-    def _receive(self, rank: int, message: Tensor) -> None:
-        w, columns = self.context.w, self._shares.columns
-        with self.watch("verify"):
-            message = message.to(w.device)
-            buffers = self._shares.decode_buffers(self._requests[rank], message)
-            if self._mixer:
-                share = Share(columns, list(self._decode(rank, message)))
-                self._take_share(self._mixer, rank, share, buffers)
-            else:
-                model = w.clone()
-                if columns.add(model, self._decode(rank, message)):
-                    self._take_model(rank, model, buffers)
+    def mask(self, request: Request) -> Tensor:
+        return self.layout.mask(_range(request)).to(self.flat.vector.device)
+
+    def nbytes(self, request: Request) -> int:
+        return sum(self._sizes(request))
+
+    def _sizes(self, request: Request) -> list[int]:
+        counts = (len(chunk) * self.layout.block_size for chunk in self._chunks(request))
+        return [4 * len(self._buffer_places(request)), *map(self._coder.nbytes, counts)]
+
+    def _chunks(self, request: Request) -> tuple[Tensor, ...]:
+        return self.layout.chunks(_range(request))
+
+    def _buffer_places(self, request: Request) -> Tensor:
+        """The range's part of the buffers, which lie around the same ring."""
+        (first, length), count = _range(request), len(self.flat.buffers)
+        start, end = (place * count // self.layout.blocks for place in (first, first + length))
+        return torch.arange(start, end, device=self.flat.vector.device) % max(count, 1)
+
+    def encode(self, request: Request, model: Tensor, buffers: Tensor) -> Tensor:
+        sizes = self._sizes(request)
+        message = model.new_empty(sum(sizes), dtype=torch.uint8)
+        head, *parts = message.split(sizes)
+        head.copy_(buffers[self._buffer_places(request)].view(torch.uint8))
+        for values, part in zip(self.layout.take(model, self._chunks(request)), parts, strict=True):
+            self._coder.encode(values, request[-1], part)
+        return message
+
+    def decode(self, request: Request, message: Tensor) -> Received:
+        own, layout, chunks = self.flat.parameters, self.layout, self._chunks(request)
+        head, *parts = message.to(own.device).split(self._sizes(request))
+        places = self._buffer_places(request)
+        buffers = self.flat.buffers.index_copy(0, places, head.clone().view(torch.float32))
+        received, wrapped = Received(None, buffers, places if self.config.budget else None), 0
+
+        def pieces() -> Iterator[tuple[Tensor, Tensor]]:
+            """The offset in chunks, but for those that wrapped so much that they are noise."""
+            nonlocal wrapped
+            for blocks, ours, part in zip(chunks, layout.take(own, chunks), parts, strict=True):
+                offset, count = self._coder.decode(part, ours, request[-1])
+                wrapped += count
+                if offset is None:
+                    received.complete = False
                 else:
-                    self.verdicts[rank] = WRAPPED
+                    yield blocks, offset
 
-    def _decode(self, rank: int, message: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The offset in chunks, but for those that wrapped so much that they are noise."""
-        self._wrapped[rank] = 0
-        for strips, (offset, wrapped) in self._shares.decode(self._requests[rank], message):
-            self._wrapped[rank] += wrapped
-            if offset is None:
-                self.context.incomplete.add(rank)
-            else:
-                yield strips, offset
+        if self.config.budget:
+            if kept := list(pieces()):
+                received.update = Sparse(own, layout, kept)
+        elif layout.add(model := own.clone(), pieces()):
+            received.update = Dense(own, model)
+        length = _range(request).length
+        received.record["share"] = length / layout.blocks
+        if self.config.bits:
+            received.record["wrapped"] = wrapped / (length * layout.block_size // ROWS)
+        return received
 
-    def _take_share(self, mixer: Mean, rank: int, share: Share, buffers: Tensor) -> None:
-        if not share.pieces:
-            self.verdicts[rank] = WRAPPED
-            return
-        gap = share.length() / math.sqrt(share.fraction)
-        if self._is_malformed(rank, gap, buffers):
-            return
-        if self.adversary and self.adversary.studies_models:
-            self.adversary.observe(rank, share.add_to(self.context.w.clone()))
-        self.verdicts[rank] = verdict = mixer.verify(rank, share, gap)
-        if verdict.passed:
-            mixer.add(rank, share)
-            self._buffers.add(rank, buffers, self._shares.buffer_places(self._requests[rank].arc))
 
-    def _mix(self) -> Iterable[int]:
-        return self._mixer.mix() if self._mixer else super()._mix()
-
-    def record(self) -> dict[str, Any]:
-        record, columns = super().record(), self._shares.columns
-        for rank, wrapped in self._wrapped.items():
-            strips = self._requests[rank].arc.length
-            entry = record["neighbours"][str(rank)]
-            entry["share"] = strips / columns.strips
-            if self.config.bits:
-                entry["wrapped"] = wrapped / (strips * columns.strip_size // ROWS)
-        return record
+def _range(request: Request) -> BlockRange:
+    return BlockRange(int(request[0]), int(request[1]))

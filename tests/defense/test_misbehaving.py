@@ -35,7 +35,7 @@ def test_misbehaving_gains_nothing(setting, acts):
     start, rng = cluster(1, DIM), np.random.default_rng(0)
     options = {"attack": "tests.support.liars:Scripted", "byzantine": 0.34, "rounds": 100}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("peerfl.defense.sliced.columns.CHUNK", 256)  # a chunk for each strip
+        patch.setattr("peerfl.defense.blocks.CHUNK", 256)  # a chunk for each block
         # A seed of its own, since the layouts are cached by seed.
         network = Network(
             start.repeat(3, 0), rule="peerguard", seed=77, **options | SETTINGS[setting]

@@ -9,9 +9,10 @@ from numpy.testing import assert_allclose
 
 from peerfl import Config, CountSketch
 from peerfl.defense.base import Context
+from peerfl.defense.line_search import BLOCK, LineSearch
 from peerfl.defense.rules import peerguard
 from peerfl.defense.rules.peerguard import PeerGuard
-from peerfl.defense.trial import BLOCK, Trial
+from peerfl.defense.update import Dense, FullOffset
 from peerfl.jobs import make_job
 from peerfl.learning.flat import FlatModel
 from peerfl.learning.judge import DataJudge
@@ -41,12 +42,12 @@ def play(offsets, judge, rule=None, step=1.0, round=0, **options):
     screened = rule.screen(list(models), {j: sketch(model) for j, model in models.items()})
     for j, model in models.items():
         lent = model.clone()
-        if screened[j].passed and rule.verify(j, lent, math.dist(w, lent)).passed:
-            rule.add(j, lent)
+        if screened[j].passed and rule.receive(j, Dense(w, lent)).passed:
+            rule.add_update(j, Dense(w, lent))
         assert torch.equal(lent, model)
         assert torch.equal(w, before)
         lent.fill_(torch.nan)
-    mixed = rule.mix()
+    mixed = rule.finish()
     return (w - before).tolist(), mixed
 
 
@@ -114,10 +115,11 @@ def test_a_gain_that_comes_from_lack_of_noise_loses_to_one_that_comes_from_progr
 
 def test_keeping_our_own_step_earns_no_slope():
     w, start = torch.tensor([10.0, 1, 0]), torch.tensor([10.0, 0, 0])
-    trial = Trial(w, start, Score(lambda p: 5 - p[1] - p[2]))
-    offsets = [trial.take_out_our_step(torch.tensor([0, -undone, 1.0])) for undone in (0, 0.5, 1)]
-    slopes = [trial.slope(offset) for offset in offsets]
-    assert slopes == pytest.approx([4.9] * 3)
+    search = LineSearch(w, start, Score(lambda p: 5 - p[1] - p[2]))
+    for undone in (0, 0.5, 1):
+        offset = FullOffset(torch.tensor([0, -undone, 1.0]))
+        search.take_out_our_step(offset)
+        assert search.loss_towards(offset.applied_to(w)) == pytest.approx(4.9)
 
 
 @pytest.mark.parametrize(("way", "moved"), [(1.0, 0.75), (-1.0, 0)])
@@ -177,7 +179,7 @@ def test_shrinking_wins_nothing_even_where_it_lowers_the_loss():
 def test_one_block_cannot_be_shrunk_by_growing_another():
     w = torch.randn(2 * BLOCK, generator=torch.Generator().manual_seed(0))
     tilted = torch.cat([0.5 * w[:BLOCK], 1.5 * w[BLOCK:]])
-    assert Trial(w, 0 * w, Bowl()).offset(tilted).norm() < 1e-4
+    assert LineSearch(w, 0 * w, Bowl()).offset(Dense(w, tilted)).norm() < 1e-4
 
 
 @pytest.mark.parametrize(("target", "step_size"), [(1, 0.75), (0.3, 0.5), (0.2, 0.25)])
@@ -249,7 +251,8 @@ def test_the_loss_may_be_negative_or_zero(loss, mixed):
 def test_all_zero_weights_stay_finite():
     network = Network(np.zeros((3, 5)), rule="peerguard").play()
     assert not network.models.any()
-    assert Trial(torch.zeros(5), torch.ones(5), Bowl()).offset(torch.ones(5)).tolist() == [1] * 5
+    zeros, ones = torch.zeros(5), torch.ones(5)
+    assert LineSearch(zeros, ones, Bowl()).offset(Dense(zeros, ones)).values.tolist() == [1] * 5
 
 
 def test_memory_survives_a_checkpoint_and_matters():

@@ -33,11 +33,17 @@ class Gullible:
         return 0.0
 
 
+def side(tracker, exchange, here):
+    median = yield from tracker.steps(exchange, here, len(here), len(exchange.neighbours))
+    if median:
+        exchange.adopt(*median)
+
+
 def meet(network, trackers, present, alter=lambda sender, number, message: message):
     """The steps before one exchange. `alter` gives what arrives, or None for nothing."""
     exchanges = [member.exchange(5, Stopwatch()) for member in network.members]
     sides = [
-        tracker.steps(exchange, here, len(here), len(exchange.neighbours))
+        side(tracker, exchange, here)
         for tracker, exchange, here in zip(trackers, exchanges, present, strict=True)
     ]
     for number, steps in enumerate(zip_longest(*sides)):

@@ -22,19 +22,18 @@ def test_at_each_turn_every_uplink_serves_one_neighbour():
     assert [sorted(turn) for turn in zip(*orders(), strict=True)] == [[0, 1, 2, 3, 4]] * 4
 
 
-def test_a_user_s_rule_gets_models_in_rank_order():
-    assert orders(rule=plug("EvenRanks"))[3] == [0, 2, 4]
+def test_a_user_s_rule_pulls_in_the_same_order():
+    assert orders(rule=plug("EvenRanks"))[3] == [4, 0, 2]
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_order_changes_nothing_but_rounding(rule):
-    """Named by its import path, a built-in rule counts as a user's."""
     starts = cluster(7, spread=0.3)
     trained = 0.8 * starts + 0.2
     trained[5] = trained[1]  # so that rules must break a tie
     staggered, ranked = (
-        Network(starts, rule=name, assumed_byzantine=0.2).play(trained=trained)
-        for name in (rule, RULES[rule])
+        Network(starts, rule=rule, assumed_byzantine=0.2).play(trained=trained, order=order)
+        for order in (list, sorted)
     )
     assert [staggered.mixed(j) for j in range(7)] == [ranked.mixed(j) for j in range(7)]
     assert np.allclose(staggered.models, ranked.models, atol=1e-5)

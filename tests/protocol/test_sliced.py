@@ -11,7 +11,7 @@ from torch import nn
 
 import peerfl
 from peerfl.defense import needs
-from peerfl.defense.sliced.columns import Arc, Columns
+from peerfl.defense.blocks import BlockRange, Layout
 from peerfl.node.member import make_rule
 from peerfl.support.stopwatch import Stopwatch
 from tests.support.rig import Network, cluster, length, plug, quick, simulate
@@ -23,8 +23,8 @@ COMPRESSED = {"compress": True, "sketch_size": 1000}
 def asked(network, rank, neighbour, round=0):
     """The mask of what a node asked of its neighbour, read from the request itself."""
     first, count = network.sent["request", rank, neighbour][2:4].astype(int).tolist()
-    columns = Columns(len(network.members[0].flat.parameters), network.config.seed, round)
-    return columns.mask(Arc(first, count)).numpy()
+    layout = Layout(len(network.members[0].flat.parameters), network.config.seed, round)
+    return layout.mask(BlockRange(first, count)).numpy()
 
 
 def expected(network, models, senders, weights=None, own=0.5):

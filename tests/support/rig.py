@@ -67,8 +67,11 @@ class Network:
     def models(self):
         return np.stack([member.flat.vector.numpy() for member in self.members])
 
-    def play(self, round=0, trained=None, silent=(), work=None):
-        """One round, from the `trained` vectors if given. `silent` has (step, sender) pairs."""
+    def play(self, round=0, trained=None, silent=(), work=None, order=list):
+        """One round, from the `trained` vectors if given. `silent` has (step, sender) pairs.
+
+        `order` rearranges the senders of each step.
+        """
         exchanges = []
         for rank, member in enumerate(self.members):
             member.snapshot.take()
@@ -86,7 +89,7 @@ class Network:
                     else:
                         assert silent, "a send with no receive"
                     self.sent[step.name, rank, receiver] = message.numpy().copy()
-                for sender in step.incoming:
+                for sender in order(step.incoming):
                     if (step.name, sender) not in silent and rank in steps[sender].outgoing:
                         message = steps[sender].outgoing[rank]
                         step.received[sender] = steps[sender].sent[rank] = message.nbytes

@@ -57,9 +57,11 @@ class AntiBackdoor:
     def __init__(self, model: PerturbedModel) -> None:
         self.model, self.space = model, InputSpace(model.features)
         self.memory: dict[str, Tensor] = {}  # checkpointed with the node
+        self.findings: dict[int, Finding] = {}  # of the latest round
 
     def examine(self, context: Context, models: dict[int, Tensor]) -> dict[int, Finding]:
         self._caught: list[int] = []  # patterns, for `unlearn`
+        self.findings = {}
         if not models:
             return {}
         offered = list(models.values())
@@ -70,7 +72,7 @@ class AntiBackdoor:
             evidence = self.evidence(context.start, context.w, offered, paces, rows)
         strengths, indices = evidence.max(dim=1)
         meetings = zip(models, strengths.tolist(), indices.tolist(), strict=True)
-        findings = {
+        self.findings = findings = {
             rank: self._judge(rank, strength, index, whole=rank not in context.incomplete)
             for rank, strength, index in meetings
         }

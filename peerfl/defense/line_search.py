@@ -1,12 +1,15 @@
 """Measures what an offset from our model does to the loss on our own data."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from peerfl.defense.base import Judge
+from peerfl.defense.blocks import ROWS
+from peerfl.defense.update import Dense, Offset, Update
 from peerfl.defense.vectors import CHUNK, norm, with_length
 
 BLOCK = 4096  # least number of weights whose common scale a neighbour cannot change
@@ -34,18 +37,18 @@ def _blocks(vector: Tensor, block: int) -> tuple[Tensor, ...]:
     return vector[: len(vector) // rows * rows].view(rows, -1).split(BLOCKS_AT_ONCE)
 
 
-def without_setback(offset: Tensor, w: Tensor, start: Tensor, past: Tensor, step: float) -> None:
+def limit_backtracking(offset: Tensor, w: Tensor, start: Tensor, ema: Tensor, step: float) -> None:
     """Limits `offset` in place, so that w + step·offset lies no farther back than `start` or `w`.
 
-    Back is towards `past`, an average of our earlier models. Undoing what the last rounds learnt
+    Back is towards `ema`, an average of our earlier models. Undoing what the last rounds learnt
     costs little loss at once, so no trial shows it, yet round after round it stops all learning.
     """
-    ahead = with_length(without_rescaling(start - past, w), 1)
+    ahead = with_length(without_rescaling(start - ema, w), 1)
     allowed = max(0.0, float((w - start) @ ahead)) / step
     offset.sub_(ahead, alpha=min(0.0, float(offset @ ahead) + allowed))
 
 
-class Trial:
+class LineSearch:
     """Tries offsets from the parameters `w`, which training has just reached from `start`."""
 
     def __init__(self, w: Tensor, start: Tensor, judge: Judge) -> None:
@@ -53,13 +56,18 @@ class Trial:
         self._loss = judge.balanced_loss(w)
         self.progress = max(0.0, judge.balanced_loss(start) - self._loss)
 
-    def offset(self, model: Tensor, pace: float = 1.0) -> Tensor:
-        """`model` − w, without rescaling, and clipped to `REACH` × `pace` of our steps."""
-        offset = without_rescaling(model - self.w, self.w)
-        length, reach = norm(offset), REACH * pace * self.step_length
-        return offset.mul_(reach / length) if length > reach else offset
+    def offset(self, update: Update, step_ratio: float = 1.0) -> Offset:
+        """A copy of the update without rescaling, clipped to `REACH` × `step_ratio` of our steps.
 
-    def bar(self, step_size: float = PROBE) -> float:
+        A share is clipped to its part of that.
+        """
+        offset = update.offset()
+        for part, ours in zip(offset.parts, offset.restrict(self.w), strict=True):
+            without_rescaling(part, ours, max(ROWS, BLOCK * len(part) // len(self.w)))
+        offset.clip(REACH * step_ratio * self.step_length * math.sqrt(offset.fraction))
+        return offset
+
+    def baseline(self, step_size: float = PROBE) -> float:
         """The loss to beat.
 
         Our own step was fitted to the very data that judges, and no neighbour has taken it. So
@@ -68,18 +76,20 @@ class Trial:
         return self._loss + step_size * self.progress
 
     @cached_property
-    def strict_bar(self) -> float:
-        """Where the loss is convex, merely undoing our step beats `bar`. It does not beat this."""
-        back = self.offset(self.start)
-        undone = self.judge.balanced_loss(torch.add(self.w, back, alpha=PROBE, out=back))
-        return min(self.bar(), undone)
+    def strict_baseline(self) -> float:
+        """A loss that merely undoing our step does not beat, as it may beat `baseline`."""
+        back = self.offset(Dense(self.w, self.start))
+        return min(self.baseline(), self.judge.balanced_loss(back.applied_to(self.w, PROBE)))
 
-    def probe(self, offset: Tensor, bar: float) -> float:
-        """The gain of a neighbour's offset, which is overwritten."""
-        return self.gain_at(torch.add(self.w, offset, alpha=PROBE, out=offset), bar)
+    def probe(self, offset: Offset, baseline: float) -> float:
+        """The gain of a neighbour's offset, which may be overwritten.
+
+        A share is tried as it is, since scaled up it would lie far from any model.
+        """
+        return self.gain_at(offset.applied_to(self.w, PROBE), baseline, offset.fraction)
 
     def gain(self, offset: Tensor, step_size: float) -> float:
-        return self.gain_at(torch.add(self.w, offset, alpha=step_size), self.bar(step_size))
+        return self.gain_at(torch.add(self.w, offset, alpha=step_size), self.baseline(step_size))
 
     def gain_at(self, point: Tensor, before: float, fraction: float = 1.0) -> float:
         """The relative fall in loss, from −1 to 1, so that no one round outweighs all others.
@@ -91,23 +101,29 @@ class Trial:
         gain = (before - after) / (abs(before) + abs(after) or 1.0)
         return gain if math.isfinite(gain) else -1.0
 
-    def take_out_our_step(self, offset: Tensor) -> Tensor:
+    def take_out_our_step(self, offset: Offset) -> None:
         """Makes `offset`, in place, undo all of our own step, as another node's model would.
 
         Our step was fitted to the data that judges, so returning it would win the best slope.
         """
-        chunks = list(zip(*(v.split(CHUNK) for v in (offset, self.w, self.start)), strict=True))
-        along = sum(float(part @ (w - start)) for part, w, start in chunks)
-        kept = min(max(1 + along / (self.step_length**2 or 1.0), 0.0), 1.0)
-        for part, w, start in chunks:
-            part.sub_(w - start, alpha=kept)
-        return offset
+        along = squared = 0.0
+        for part, step in self._beside_our_step(offset):
+            along, squared = along + float(part @ step), squared + float(step @ step)
+        kept = min(max(1 + along / (squared or 1.0), 0.0), 1.0)
+        for part, step in self._beside_our_step(offset):
+            part.sub_(step, alpha=kept)
 
-    def slope(self, offset: Tensor, out: Tensor | None = None) -> float:
-        """The directional derivative at `start` towards w + offset, up to a shift and a scale.
+    def _beside_our_step(self, offset: Offset) -> Iterator[tuple[Tensor, Tensor]]:
+        """The offset and our step in chunks, so that no temporary is as large as the model."""
+        ends = offset.restrict(self.w), offset.restrict(self.start)
+        for vectors in zip(offset.parts, *ends, strict=True):
+            for part, w, start in zip(*(each.split(CHUNK) for each in vectors), strict=True):
+                yield part, w - start
 
-        An average of honest models gains by its lack of noise, and can hide harm under that gain.
-        On the derivative, an average does no better than its parts.
+    def loss_towards(self, point: Tensor) -> float:
+        """The loss a small step from `start` towards `point`, which is overwritten.
+
+        It stands for the directional derivative. An average of honest models gains by its lack of
+        noise, and can hide harm under that gain, but its derivative is no better than its parts'.
         """
-        point = torch.add(self.w, offset, out=out)
         return self.judge.balanced_loss(torch.lerp(self.start, point, SLOPE_STEP, out=point))

@@ -1,1 +1,0 @@
-"""Sliced pulls: dealing a model's columns among the neighbours, and mixing what they supply."""

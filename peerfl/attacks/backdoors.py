@@ -22,8 +22,8 @@ from peerfl.learning.perturbed import PerturbedModel, classifies
 from peerfl.support import plugins
 
 AVOIDED = 0.05  # the share of coordinates that Neurotoxin keeps off
-PENALTY = 0.01  # weight of the squared excess in the adaptive attacker's loss
-# The evidence against itself that it settles for. A victim refuses at 1, but finds less, since it
+PENALTY = 0.01  # weight of the squared logit shift in the adaptive attacker's loss
+# The anomaly score that it settles for. A victim refuses at 1, but finds less, since it
 # searches all its neighbours' models at once. Lower margins and higher penalties did less harm.
 MARGIN = 2.0
 BISECTIONS = 4
@@ -141,7 +141,7 @@ class Neurotoxin(Backdoor):
 class AdaptiveBackdoor(Backdoor):
     """Runs the search of `--anti-backdoor` on its own model, and hides from what it finds.
 
-    It trains with a penalty on its excess response to those patterns. It then shows an honest
+    It trains with a penalty on its logit shift under those patterns. It then shows an honest
     neighbour's model plus as much of its own offset, up to `scale`, as passes the defence's test
     on its own data.
     """
@@ -161,9 +161,9 @@ class AdaptiveBackdoor(Backdoor):
                 rows, search.with_blank(self._guard.patterns())
             )
             ours = search.of_classes(search.responses(scores), self.memory["classes"])
-            excess = ours - self.memory["honest responses"]
+            shift = ours - self.memory["honest responses"]
             # The gradient stays, and the training step adds that of the loss to it.
-            (PENALTY * excess.relu().square().sum()).backward()
+            (PENALTY * shift.relu().square().sum()).backward()
         return super().poison(inputs, targets, data)
 
     def craft(self, view: View) -> Tensor:
@@ -173,7 +173,7 @@ class AdaptiveBackdoor(Backdoor):
         reference = honest.mean if knows_others else own.start
         covers = list(honest.models.values()) if knows_others else [own.start]
         cover, offset = covers[own.rank % len(covers)], own.w - reference
-        rows = guard.seek(own, own.w, reference)
+        rows = guard.invert_triggers(own, own.w, reference)
         scores = guard.model.scores([reference], rows, search.with_blank(guard.patterns()))[0]
         responses = search.of_classes(search.responses(scores), self.memory["classes"])
         self.memory["honest responses"] = responses
@@ -181,12 +181,9 @@ class AdaptiveBackdoor(Backdoor):
         passes, fails, length = 0.0, self.scale, self.scale
         for _ in range(1 + BISECTIONS):
             shown = cover.add(offset, alpha=length)
-            if (
-                guard.evidence(reference, cover, [shown, *covers], [1.0] * (1 + len(covers)), rows)[
-                    0
-                ].max()
-                > MARGIN
-            ):
+            models = [shown, *covers]
+            anomaly = guard.anomaly_scores(reference, cover, models, [1.0] * len(models), rows)
+            if anomaly[0].max() > MARGIN:
                 fails = length
             elif (passes := length) == self.scale:
                 break

@@ -1,4 +1,4 @@
-"""Attacks on the gap between a sketch and its model."""
+"""Attacks that hide from the sketch, or show one that is not their model's."""
 
 from functools import cache
 

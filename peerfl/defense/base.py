@@ -26,7 +26,7 @@ from peerfl.support.randomness import derive
 
 NEAREST = "nearest, as nobody passed"  # why a model was mixed in although it failed
 TOO_FEW = "too few models to withstand the assumed attackers"
-MAX_RATIO = 20.0  # the most that a neighbour's stated work counts, in multiples of our own
+MAX_RATIO = 20.0  # the most that a neighbour's reported work counts, in multiples of our own
 
 
 class Verdict(NamedTuple):
@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What a node states of its training in a round. Nobody can check it, and 0 means unknown."""
+    """The training stats that a node reports. Nobody can check them, and 0 means unknown."""
 
     effort: float = 0.0  # the sum of its steps' learning rates, momentum included
     samples: float = 0.0  # the size of its data
@@ -66,7 +66,7 @@ class Context:
     judge: Judge
     origin: Tensor | None = None  # the sketch of the shared initial weights, under --radius travel
     work: Work = field(default_factory=Work)
-    stated: dict[int, Work] = field(default_factory=dict)  # the neighbours', if the rule hears it
+    reported: dict[int, Work] = field(default_factory=dict)  # the neighbours', if they are needed
     degree: int = 0  # the neighbours in this round's graph, whether or not they answer
     incomplete: set[int] = field(default_factory=set)  # those whose model arrived in part as noise
 
@@ -110,11 +110,11 @@ class Context:
         """How much a neighbour counts in a mean, where we count 1."""
         if self.config.weigh == "equal":
             return 1.0
-        return min(max(self.stated[rank].samples, 1) / self.work.samples, MAX_RATIO)
+        return min(max(self.reported[rank].samples, 1) / self.work.samples, MAX_RATIO)
 
-    def pace(self, rank: int, unknown: float = 1.0) -> float:
-        """How many times longer than ours a neighbour's step may be, going by its stated effort."""
-        ours, theirs = self.work.effort, self.stated.get(rank, Work()).effort
+    def step_ratio(self, rank: int, unknown: float = 1.0) -> float:
+        """How many times longer than ours a neighbour's step may be, by its reported effort."""
+        ours, theirs = self.work.effort, self.reported.get(rank, Work()).effort
         return min(max(theirs / ours, 1.0), MAX_RATIO) if ours and theirs else unknown
 
 
@@ -130,7 +130,7 @@ class Rule:
     holds_all_models = False
     assumes_attackers = False  # whether it reads --assumed-byzantine
     chooses_on_sketches = False  # whether `fewest_models` counts sketches, not pulled models
-    hears_work = False  # whether it reads `context.stated` under any settings
+    reads_reports = False  # whether it reads `context.reported` under any settings
     honours: tuple[str, ...] = ()  # of `needs.OPTIONAL`
     context: Context
 

@@ -1,4 +1,4 @@
-"""The one check of what a rule needs and honours against the settings."""
+"""The one check of a rule's capabilities against the settings."""
 
 from peerfl.config import Config
 from peerfl.config.settings import flag
@@ -76,6 +76,6 @@ def caps_radius(rule: Rule, config: Config) -> bool:
     return "radius" in rule.honours and config.radius_kind == "travel"
 
 
-def hears_work(rule: Rule, config: Config) -> bool:
-    """Whether the nodes state their work to each other, in a step of its own."""
-    return rule.hears_work or caps_radius(rule, config) or config.weigh == "samples"
+def reads_reports(rule: Rule, config: Config) -> bool:
+    """Whether the nodes report their training stats to each other, in a step of its own."""
+    return rule.reads_reports or caps_radius(rule, config) or config.weigh == "samples"

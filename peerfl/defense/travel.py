@@ -27,5 +27,5 @@ def caps(context: Context, neighbours: list[int], sketches: dict[int, Tensor]) -
     # A node that did not move has no step by which to measure a busier neighbour's.
     step = 0.0 if context.settling else distance(context.w, context.start) or travel
     rounding = torch.finfo(getattr(torch, context.config.wire_dtype)).eps * norm(context.s)
-    lengths = {j: max(travel, context.pace(j, unknown=MAX_RATIO) * step) for j in neighbours}
+    lengths = {j: max(travel, context.step_ratio(j, unknown=MAX_RATIO) * step) for j in neighbours}
     return {j: MULTIPLE * lengths[j] + rounding if lengths[j] else math.inf for j in neighbours}

@@ -82,11 +82,11 @@ class Exchange:
             shown = sender.show(context, present)
             buffers, work = sender.buffers(context, self.flat.buffers), sender.work(context)
 
-        if needs.hears_work(rule, self.config):
+        if needs.reads_reports(rule, self.config):
             reported: dict[int, Tensor] = {}
             outgoing = dict.fromkeys(present, context.w.new_tensor(work))
             yield self._small_step("work", outgoing, len(work), reported)
-            context.stated = {
+            context.reported = {
                 j: Work(*reported[j].nan_to_num().clamp(min=0).tolist()) for j in reported
             }
             present = list(reported)

@@ -176,7 +176,7 @@ def test_a_sites_search_follows_from_its_secret(monkeypatch):
         monkeypatch.setattr("secrets.randbits", lambda bits: secret)
         meeting, config = Meeting(), peerfl.Config().deployed()
         context = Context(config, 0, 0, meeting.flat.parameters, meeting.start, None, None)
-        return meeting.guard.seek(context, meeting.neighbour(), meeting.start).tolist()
+        return meeting.guard.invert_triggers(context, meeting.neighbour(), meeting.start).tolist()
 
     assert rows(1) == rows(1) != rows(2)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from peerfl.defense.backdoor import search
-from peerfl.defense.backdoor.search import Candidates, Search
+from peerfl.defense.backdoor.search import Candidates, TriggerInversion
 from peerfl.defense.backdoor.space import InputSpace
 from peerfl.defense.base import Context
 from peerfl.defense.vectors import distance, norm
@@ -23,14 +23,14 @@ from peerfl.learning.perturbed import PerturbedModel
 EXAGGERATION = 3.0  # of the neighbours' mean offset, in the probe
 LONGEST_OFFSET = 3.0  # in the probe, in units of the median, so that nobody drowns the others
 TEST_ROWS = 8
-# An honest model's excess stays below the sum of these parts, which scale with a round's changes.
+# An honest model's logit shift is below the sum of these parts, which scale with a round's changes.
 DISAGREEMENT = 1.05  # times how far its scores differ from ours on clean inputs
-BACKGROUND = 2.5  # times the lower quartile of all neighbours' excesses, on all patterns
+BACKGROUND = 2.5  # times the lower quartile of all neighbours' logit shifts, on all patterns
 FLOOR = 0.01  # in log-odds, above rounding
 WIDEST = 2.0  # the most disagreement that counts, in units of the usual
 DECAY = 0.5  # of suspicion, at each meeting
-STRONGEST = 3.0  # the most that one meeting's evidence counts, so that a false alarm fades
-PLAIN = 1.5  # evidence that is enough at a single meeting
+STRONGEST = 3.0  # the most that one anomaly score counts, so that a false alarm fades
+PLAIN = 1.5  # an anomaly score that is enough at a single meeting
 CERTAIN = 1.8  # suspicion from which we unlearn what the neighbour was caught with
 UNLEARNT = 0.5  # the share of our own response that one step takes away
 UNLEARNING_ROWS = 16
@@ -67,17 +67,17 @@ class AntiBackdoor:
         offered = list(models.values())
         # One switch to eval mode, where each trial would make its own.
         with self.model.flat.trying(context.w):
-            rows = self.seek(context, _probe(context.start, offered), context.start)
-            paces = [context.pace(rank) for rank in models]
-            evidence = self.evidence(context.start, context.w, offered, paces, rows)
-        strengths, indices = evidence.max(dim=1)
+            rows = self.invert_triggers(context, _probe(context.start, offered), context.start)
+            step_ratios = [context.step_ratio(rank) for rank in models]
+            scores = self.anomaly_scores(context.start, context.w, offered, step_ratios, rows)
+        strengths, indices = scores.max(dim=1)
         meetings = zip(models, strengths.tolist(), indices.tolist(), strict=True)
         self.findings = findings = {
             rank: self._judge(rank, strength, index, whole=rank not in context.incomplete)
             for rank, strength, index in meetings
         }
         certain = [at for at, each in enumerate(findings.values()) if each.suspicion >= CERTAIN]
-        self._caught = (evidence[certain] >= PLAIN).any(dim=0).nonzero().flatten().tolist()
+        self._caught = (scores[certain] >= PLAIN).any(dim=0).nonzero().flatten().tolist()
         return findings
 
     def unlearn(self, context: Context) -> None:
@@ -103,12 +103,14 @@ class AntiBackdoor:
             length = min(UNLEARNT * 2 * loss / slope, distance(context.w, context.start))
             context.w.sub_(gradient, alpha=length / slope)
 
-    def seek(self, context: Context, probe: Tensor, reference: Tensor) -> Tensor:
+    def invert_triggers(self, context: Context, probe: Tensor, reference: Tensor) -> Tensor:
         """Improves the patterns, and returns fresh rows to test models on."""
-        seeker = Search(self.model, self.space, probe, reference, context.private_seed("patterns"))
+        inversion = TriggerInversion(
+            self.model, self.space, probe, reference, context.private_seed("patterns")
+        )
         turn = context.round + context.phase("classes")
-        self.memory |= seeker.improve(self.candidates, turn)._asdict()
-        return seeker.rows(TEST_ROWS)
+        self.memory |= inversion.improve(self.candidates, turn)._asdict()
+        return inversion.rows(TEST_ROWS)
 
     @property
     def candidates(self) -> Candidates | None:
@@ -118,45 +120,50 @@ class AntiBackdoor:
     def patterns(self) -> Tensor:
         return self.space.patterns(self.memory["directions"], self.memory["compact"])
 
-    def evidence(
-        self, reference: Tensor, own: Tensor, models: list[Tensor], paces: list[float], rows: Tensor
+    def anomaly_scores(
+        self,
+        reference: Tensor,
+        own: Tensor,
+        models: list[Tensor],
+        step_ratios: list[float],
+        rows: Tensor,
     ) -> Tensor:
-        """By model and pattern, the excess in units of what an honest model is allowed.
+        """By model and pattern, the logit shift in units of what an honest model is allowed.
 
         A liar could raise its allowance by disagreeing more, so that is capped by the median's, or
-        by our `own` model's. The cap grows with the model's pace, since a large site moves further.
+        by our `own` model's. The cap grows with the step ratio, since a large site moves further.
         """
         classes, patterns = self.memory["classes"], search.with_blank(self.patterns())
         scores = self.model.scores([reference, own, *models], rows, patterns)
         changes = scores[1:] - scores[0]
-        excess = search.of_classes(search.responses(changes[1:]), classes)
+        shift = search.of_classes(search.responses(changes[1:]), classes)
         disagreement = changes[:, 0].square().mean(dim=(1, 2)).sqrt()
         usual = disagreement[0].maximum(disagreement.nanmedian())
-        background = excess.abs().nanquantile(0.25, interpolation="lower")
-        capped = disagreement[1:].fmin(WIDEST * usual * usual.new_tensor(paces))
+        background = shift.abs().nanquantile(0.25, interpolation="lower")
+        capped = disagreement[1:].fmin(WIDEST * usual * usual.new_tensor(step_ratios))
         allowed = DISAGREEMENT * capped + BACKGROUND * background + FLOOR
         # A model whose scores overflow cannot be cleared.
-        return (excess / allowed[:, None]).nan_to_num(STRONGEST, STRONGEST)
+        return (shift / allowed[:, None]).nan_to_num(STRONGEST, STRONGEST)
 
-    def _judge(self, rank: int, evidence: float, index: int, whole: bool) -> Finding:
+    def _judge(self, rank: int, score: float, index: int, whole: bool) -> Finding:
         key = f"suspicion/{rank}"
         earlier, target = self.memory[key].tolist() if key in self.memory else (0.0, 0)
-        if evidence > 1 or earlier <= 1:
+        if score > 1 or earlier <= 1:
             target = int(self.memory["classes"][index])
-        average = DECAY * earlier + (1 - DECAY) * min(max(evidence, 0), STRONGEST)
+        average = DECAY * earlier + (1 - DECAY) * min(max(score, 0), STRONGEST)
         if not whole:  # the trigger may have been in the part that did not come
             average = max(average, earlier)
         self.memory[key] = torch.tensor([average, target], dtype=torch.float64)
-        finding = Finding(max(average, min(evidence, STRONGEST) / PLAIN), int(target))
-        if finding.refuses and evidence > 1:
-            self._keep(finding.target, evidence, index)
+        finding = Finding(max(average, min(score, STRONGEST) / PLAIN), int(target))
+        if finding.refuses and score > 1:
+            self._keep(finding.target, score, index)
         return finding
 
-    def _keep(self, target: int, evidence: float, index: int) -> None:
-        """Keeps the pattern with the strongest evidence, for each of the `SHOWN` worst classes."""
+    def _keep(self, target: int, score: float, index: int) -> None:
+        """Keeps the pattern with the highest score, for each of the `SHOWN` worst classes."""
         memory = self.memory
-        if evidence > float(memory.get(f"evidence/{target}", 0)):
-            memory[f"evidence/{target}"] = torch.tensor([evidence])
+        if score > float(memory.get(f"evidence/{target}", 0)):
+            memory[f"evidence/{target}"] = torch.tensor([score])
             memory[f"pattern/{target}"] = self.patterns()[index].to("cpu", copy=True)
             kept = [key.removeprefix("evidence/") for key in memory if key.startswith("evidence/")]
             kept.sort(key=lambda name: -float(memory[f"evidence/{name}"]))
@@ -164,7 +171,7 @@ class AntiBackdoor:
                 del memory[f"evidence/{name}"], memory[f"pattern/{name}"]
 
     def found(self) -> dict[str, Tensor]:
-        """The patterns for which neighbours were refused, and their evidence, by class."""
+        """The patterns for which neighbours were refused, and their anomaly scores, by class."""
         return {k: v for k, v in self.memory.items() if k.startswith(("pattern/", "evidence/"))}
 
 

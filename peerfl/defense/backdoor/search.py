@@ -1,8 +1,8 @@
-"""Seeks patterns that a probe model obeys more than a reference model does.
+"""Trigger inversion: finds patterns that a probe model obeys more than a reference model does.
 
 A model's response to a pattern is how far adding it raises the log-odds of the pattern's class, and
-its excess is its response less the reference's. The best patterns are kept from round to round, so
-the cost does not depend on the number of classes.
+its logit shift is its response less the reference's. The best patterns are kept from round to
+round, so the cost does not depend on the number of classes.
 """
 
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from peerfl.defense.backdoor.space import InputSpace, unit
 from peerfl.learning.perturbed import PerturbedModel
 
 KEPT = 8  # patterns, from round to round
-FRESH = 12  # classes that get a new spread pattern in a round, in turn
+FRESH = 12  # classes that get a new blended pattern in a round, in turn
 BLOBS, SEEDS = 48, 4  # random spots that are tried, and how many become compact patterns
 STEPS = 2
 STEP_ROWS = 2
 
 
 class Candidates(NamedTuple):
-    """Patterns before they are scaled. A compact one is a patch, a spread one covers the input."""
+    """Patterns before they are scaled. A `compact` one is a patch, and any other is blended."""
 
     directions: Tensor
     classes: Tensor
@@ -47,7 +47,7 @@ def of_classes(values: Tensor, classes: Tensor) -> Tensor:
     return values[..., torch.arange(len(classes), device=classes.device), classes]
 
 
-class Search:
+class TriggerInversion:
     """One round's search."""
 
     def __init__(
@@ -63,16 +63,16 @@ class Search:
         parts = [*([known] if known else []), self._spots(), self._blanks(known, round)]
         pool = Candidates(*map(torch.cat, zip(*parts, strict=True)))
         for _ in range(STEPS):
-            pool, excess = self._step(pool)
-        return _best(pool, excess)
+            pool, shift = self._step(pool)
+        return _best(pool, shift)
 
     def _spots(self) -> Candidates:
         """Where every input is blank, units are off and no gradient points to a patch."""
         blobs, rows = self.space.blobs(BLOBS, self._generator), self.rows(1)
         patterns = with_blank(blobs * self.space.length)
         theirs, ours = self.model.scores(self._pair, rows, patterns)
-        excess, classes = responses(theirs - ours).max(dim=1)
-        best = excess.topk(SEEDS).indices
+        shift, classes = responses(theirs - ours).max(dim=1)
+        best = shift.topk(SEEDS).indices
         return Candidates(blobs[best], classes[best], torch.ones_like(best, dtype=torch.bool))
 
     def _blanks(self, known: Candidates | None, round: int) -> Candidates:
@@ -84,19 +84,19 @@ class Search:
         return Candidates(blanks, classes, torch.zeros_like(classes, dtype=torch.bool))
 
     def _step(self, pool: Candidates) -> tuple[Candidates, Tensor]:
-        """One step of normalised gradient ascent on the excess, and the excess before it."""
+        """One step of normalised gradient ascent on the logit shift, and the shift before it."""
         patterns = with_blank(self.space.patterns(pool.directions, pool.compact))
         rows, classes = self.rows(STEP_ROWS), with_blank(pool.classes)
         (theirs, ours), slopes = self.model.gradients(self._pair, rows, patterns, classes)
         steps = self.space.steered(slopes[0, 1:] - slopes[1, 1:], pool.compact)
-        excess = of_classes(responses(theirs - ours), pool.classes)
-        return pool._replace(directions=unit(pool.directions + steps)), excess
+        shift = of_classes(responses(theirs - ours), pool.classes)
+        return pool._replace(directions=unit(pool.directions + steps)), shift
 
 
-def _best(pool: Candidates, excess: Tensor) -> Candidates:
-    """Those with the most excess, and at most one of each class and kind."""
+def _best(pool: Candidates, shift: Tensor) -> Candidates:
+    """Those with the greatest logit shift, and at most one of each class and kind."""
     kinds = list(zip(pool.classes.tolist(), pool.compact.tolist(), strict=True))
     first: dict[tuple[int, bool], int] = {}
-    for index in excess.argsort(descending=True, stable=True).tolist():
+    for index in shift.argsort(descending=True, stable=True).tolist():
         first.setdefault(kinds[index], index)
     return pool.take(list(first.values())[:KEPT])

@@ -13,7 +13,7 @@ class FedAvg(Rule):
     honours = ("weigh",)
 
     def own_weight(self) -> float:
-        # Under a budget, a column has only so many suppliers.
+        # Under a budget, a block has only so many suppliers.
         suppliers = min(len(self.added), max(1, self.config.budget or math.inf))
         return 1 / (suppliers + 1)
 

@@ -19,11 +19,11 @@ class ClippedGossip(HoldingRule):
         f = self.context.assumed_attackers()
         if len(models) <= 2 * f:
             return w, []
-        gaps = {j: distance(w, model) for j, model in models.items()}
-        tau = sorted(gaps.values(), reverse=True)[2 * f]
+        lengths = {j: distance(w, model) for j, model in models.items()}
+        tau = sorted(lengths.values(), reverse=True)[2 * f]
         result = w.clone()
         for j, model in models.items():
-            clip = tau / gaps[j] if gaps[j] > tau else 1.0
+            clip = tau / lengths[j] if lengths[j] > tau else 1.0
             result.add_(model - w, alpha=clip / (len(models) + 1))
         return result, list(models)
 

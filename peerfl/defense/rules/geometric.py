@@ -39,8 +39,8 @@ def _weiszfeld(gram: np.ndarray) -> np.ndarray:
     weights /= weights.sum()
     for _ in range(MOST_STEPS):
         products, before = gram @ weights, weights
-        gaps = np.maximum(squares - 2 * products + weights @ products, (SMOOTHING * scale) ** 2)
-        weights = gaps**-0.5
+        squared = np.maximum(squares - 2 * products + weights @ products, (SMOOTHING * scale) ** 2)
+        weights = squared**-0.5
         weights /= weights.sum()
         if np.abs(weights / before - 1).max() < TOLERANCE:
             break

@@ -77,15 +77,15 @@ class SketchKrum(Rule):
 
     def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
         context = self.context
-        self._gaps = distances(context.s, sketches)
+        self._claimed = distances(context.s, sketches)
         winner = krum([context.s, *sketches.values()], context.assumed_attackers())
         return {
-            j: Verdict(index == winner, "not chosen", self._gaps[j])
+            j: Verdict(index == winner, "not chosen", self._claimed[j])
             for index, j in enumerate(sketches, 1)
         }
 
     def verify(self, rank: int, model: Tensor, distance: float) -> Verdict:
-        return agrees_with_sketch(self.context, self._gaps[rank], distance)
+        return agrees_with_sketch(self.context, self._claimed[rank], distance)
 
     def own_weight(self) -> float:
         return 0.0

@@ -107,7 +107,7 @@ class PeerGuard(SketchGuard):
 
     def _offset(self, rank: int, update: Update) -> Offset:
         """Made anew for each use, which then overwrites it, to spare a copy of the model."""
-        return self.search.offset(update, self.context.pace(rank))
+        return self.search.offset(update, self.context.step_ratio(rank))
 
     def receive(self, rank: int, update: Update) -> Verdict:
         verdict = super().receive(rank, update)

@@ -24,9 +24,9 @@ class Ubar(HoldingRule):
     def fewest_models(self, degree: int) -> int:
         return self._left_out(degree) + 1
 
-    def nearest(self, gaps: dict[int, float]) -> list[int]:
-        places = max(0, len(gaps) - self._left_out(self.context.degree))
-        return sorted(sorted(gaps, key=gaps.__getitem__)[:places])
+    def nearest(self, lengths: dict[int, float]) -> list[int]:
+        places = max(0, len(lengths) - self._left_out(self.context.degree))
+        return sorted(sorted(lengths, key=lengths.__getitem__)[:places])
 
     def combine(self, w: Tensor, models: dict[int, Tensor]) -> tuple[Tensor, list[int]]:
         loss = self.context.judge.batch_loss
@@ -45,12 +45,14 @@ class SketchUbar(Ubar):
     honours = ()  # it never holds all the models
 
     def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
-        self._gaps = distances(self.context.s, sketches)
-        nearest = super().nearest(self._gaps)
-        return {j: Verdict(j in nearest, "not among the nearest", self._gaps[j]) for j in sketches}
+        self._claimed = distances(self.context.s, sketches)
+        nearest = super().nearest(self._claimed)
+        return {
+            j: Verdict(j in nearest, "not among the nearest", self._claimed[j]) for j in sketches
+        }
 
-    def nearest(self, gaps: dict[int, float]) -> list[int]:
-        return sorted(gaps)  # `screen` has left the farthest out
+    def nearest(self, lengths: dict[int, float]) -> list[int]:
+        return sorted(lengths)  # `screen` has left the farthest out
 
     def verify(self, rank: int, model: Tensor, distance: float) -> Verdict:
-        return agrees_with_sketch(self.context, self._gaps[rank], distance)
+        return agrees_with_sketch(self.context, self._claimed[rank], distance)

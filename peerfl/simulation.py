@@ -117,20 +117,20 @@ def _make_copy(job: Job, rank: int) -> nn.Module:
 def _play(config: Config, nodes: list[Node], round: int) -> None:
     exchanges = [node.train(round) for node in nodes]
     if config.omniscient:
-        _reveal(exchanges)
+        _reveal(nodes, exchanges)
     carry_out(exchanges)
     for node, exchange in zip(nodes, exchanges, strict=True):
         node.finish(exchange)
 
 
-def _reveal(exchanges: list[Exchange]) -> None:
-    honest = [exchange.context for exchange in exchanges if not exchange.adversary]
+def _reveal(nodes: list[Node], exchanges: list[Exchange]) -> None:
+    honest = [each.context for each in exchanges if each.context.rank not in each.config.attackers]
     starts = {context.rank: context.start for context in honest}
     models = {context.rank: context.w for context in honest}
     knowledge = Knowledge(models, mean_of(list(starts.values())), starts)
-    for exchange in exchanges:
-        if exchange.adversary:
-            exchange.adversary.revealed = knowledge
+    for node in nodes:
+        if node.member.adversary:
+            node.member.adversary.revealed = knowledge
 
 
 def carry_out(exchanges: list[Exchange]) -> None:

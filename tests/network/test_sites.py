@@ -78,7 +78,8 @@ def test_members_join_leave_come_back_and_are_revoked_at_no_timeouts_cost(bench,
     until(lambda: not bench.nodes[1].is_alive())
     rounds_pass()
     assert bench.records(0)[-1]["neighbours"]["1"]["reason"] == "left"
-    assert members.links(0)["1"]["step"] == "left" and members.links(0)["2"]["reachable"]
+    until(lambda: members.links(0)["1"]["step"] == "left")  # the file is written twice a second
+    assert members.links(0)["2"]["reachable"]
     members.start(1, resume=True)
     until(lambda: last(0) == [1, 2, 3] and last(1) == [0, 2, 3] and caught_up(1))
 

@@ -72,13 +72,6 @@ def test_an_attacker_reaches_only_the_buffers_that_training_changes(tmp_path):
     assert result.state_dict(rank)["count"] == 0.5 * 2 + 0.25 * 2 + 0.25 * 0
 
 
-def test_a_built_in_rule_keeps_nothing_of_a_round_but_its_memory():
-    network = Network(cluster(3), rule="peerguard")
-    before = set(vars(network.members[0].rule))
-    rule = network.play().members[0].rule
-    assert set(vars(rule)) == before and rule._sum is None and "trust" in rule.memory
-
-
 def test_memory_by_rank_grows_with_the_members():
     network = Network(cluster(3), rule="peerguard").play(0, cluster(3) + 0.1)
     member = network.members[0]

@@ -73,9 +73,9 @@ class Rule(SketchGuard):
 
 
 class Guard(PeerGuard):
-    def mix(self):
-        now["round"] = self.context.round + 1
-        return super().mix()
+    def begin(self, context):
+        now["round"] = context.round + 1  # in which it trains next
+        super().begin(context)
 
 
 class Model(nn.Linear):

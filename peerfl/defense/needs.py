@@ -5,6 +5,8 @@ from peerfl.config.settings import flag
 from peerfl.defense import safety
 from peerfl.defense.base import Rule
 from peerfl.defense.rules.krum import Krum, SketchKrum
+from peerfl.defense.rules.peerguard import PeerGuard
+from peerfl.defense.rules.radius import Balance, SketchGuard
 from peerfl.errors import InputError
 from peerfl.topology import Topology
 
@@ -15,7 +17,9 @@ OPTIONAL: dict[str, tuple[object, ...]] = {
     "anti_backdoor": (False,),
     "nnm": (False,),
 }
-WHOLE_MODEL_HOOKS = ("verify", "add", "mix")  # a rule that overrides one cannot take shares
+WHOLE_MODEL_HOOKS = ("verify", "add", "mix")
+# These rules take shares, and so does any other with the same whole-model hooks as one of them.
+TAKE_SHARES = (Rule, Balance, SketchGuard, PeerGuard)
 
 
 def check(rule: Rule, config: Config, has_judge: bool = True) -> None:
@@ -63,8 +67,9 @@ def require_enough_models(rule: Rule, config: Config, topology: Topology | None 
 
 
 def _require_shares(rule: Rule, config: Config) -> None:
-    if all(getattr(type(rule), hook) is getattr(Rule, hook) for hook in WHOLE_MODEL_HOOKS):
-        return
+    for kind in TAKE_SHARES:
+        if all(getattr(type(rule), hook) is getattr(kind, hook) for hook in WHOLE_MODEL_HOOKS):
+            return
     option = "--pull-budget" if config.pull_budget else "the --pull-budget of --compress"
     advice = "; use --wire-bits alone" if rule.uses_sketches else ""
     raise InputError(

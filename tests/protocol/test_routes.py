@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from peerfl import Verdict
+from peerfl import InputError, Verdict
+from peerfl.defense import needs
+from peerfl.defense.rules.peerguard import PeerGuard
 from peerfl.defense.rules.radius import SketchGuard
 from peerfl.support.stopwatch import Stopwatch
 from tests.support.rig import Network, cluster
@@ -63,6 +65,51 @@ class Stricter(SketchGuard):
         return Verdict(rank != 2, "not you")
 
 
-def test_a_subclass_s_verify_adds_to_the_radius_test():
+def test_a_subclass_s_verify_can_refuse_a_model():
     network = Network(cluster(4), rule=f"{__name__}:Stricter").play()
     assert network.mixed(0) == [1, 3] and network.reason(0, 2) == "not you"
+
+
+class SecondOpinion(SketchGuard):
+    def screen(self, neighbours, sketches):
+        return dict.fromkeys(super().screen(neighbours, sketches), Verdict(True))
+
+    def verify(self, rank, model, distance):
+        verdict = super().verify(rank, model, distance)
+        return verdict._replace(passed=verdict.passed or rank == 2)
+
+
+def test_a_subclass_s_verify_gets_the_radius_test_s_verdict_and_can_overrule_it():
+    network = Network(cluster(4), rule=f"{__name__}:SecondOpinion", gamma=1e-3).play()
+    assert network.mixed(0) == [2] and network.reason(0, 1) == "model too far"
+
+
+class Choosy(PeerGuard):
+    def add(self, rank, model):
+        if rank != 2:
+            super().add(rank, model)
+
+
+class Clamped(PeerGuard):
+    def mix(self):
+        ranks = super().mix()
+        self.context.w.clamp_(-0.5, 0.5)
+        return ranks
+
+
+def test_a_subclass_of_peerguard_has_its_add_and_mix_called():
+    def play(rule):
+        starts = cluster(4, spread=0.3)
+        return Network(starts, rule=rule).play(round=5, trained=0.8 * starts + 0.2)
+
+    plain = play("peerguard")
+    assert plain.mixed(0) == [1, 2, 3]
+    assert play(f"{__name__}:Choosy").mixed(0) == [1, 3]
+    assert np.array_equal(play(f"{__name__}:Clamped").models, plain.models.clip(-0.5, 0.5))
+
+
+@pytest.mark.parametrize("name", ["Stricter", "Choosy", "Clamped"])
+def test_a_subclass_with_a_hook_for_whole_models_is_refused_shares(name):
+    network = Network(cluster(4), rule=f"{__name__}:{name}", pull_budget=1)
+    with pytest.raises(InputError, match="needs whole models"):
+        needs.check(network.members[0].rule, network.config)

@@ -1,14 +1,15 @@
 """PeerGuard: weigh each neighbour by how much its model lowers the loss on our own data."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from peerfl.defense.base import Context, Verdict
+from peerfl.defense.base import Context, Verdict, checked
 from peerfl.defense.line_search import LineSearch, limit_backtracking
 from peerfl.defense.rules.radius import SketchGuard
-from peerfl.defense.update import FullOffset, Offset, Sparse, Update, add_mean
+from peerfl.defense.update import Dense, FullOffset, Offset, Sparse, Update, add_mean
 
 STEP_SIZES = (1.5, 1.0, 0.5)  # of the line search, in units of 1 − α
 PATIENCE = 5  # models in a row that neither gain nor are trusted, before we pull less often
@@ -109,8 +110,8 @@ class PeerGuard(SketchGuard):
         """Made anew for each use, which then overwrites it, to spare a copy of the model."""
         return self.search.offset(update, self.context.step_ratio(rank))
 
-    def receive(self, rank: int, update: Update) -> Verdict:
-        verdict = super().receive(rank, update)
+    def _test(self, rank: int, update: Update) -> Verdict:
+        verdict = super()._test(rank, update)
         if not verdict.passed:
             return verdict
         baseline = self.baseline_for(rank)  # first, so that its temporary is gone in time
@@ -126,6 +127,15 @@ class PeerGuard(SketchGuard):
         return verdict._replace(passed=self.weight(rank) > 0, reason="does not help on our data")
 
     def add_update(self, rank: int, update: Update) -> None:
+        if isinstance(update, Sparse):
+            self._add_offset(rank, update)
+        else:
+            self.add(rank, update.model)
+
+    def add(self, rank: int, model: Tensor) -> None:
+        self._add_offset(rank, Dense(self.context.w, model))
+
+    def _add_offset(self, rank: int, update: Update) -> None:
         self.added.append(rank)
         offset = self._offset(rank, update)
         if isinstance(offset, FullOffset):
@@ -136,7 +146,7 @@ class PeerGuard(SketchGuard):
         loss = self.search.loss_towards(offset.applied_to(self.context.w))
         self.slopes.append((loss - self._slope_origin) / offset.fraction)
 
-    def _add_shares(self) -> None:
+    def finish(self) -> Iterable[int]:
         # Or a neighbour that stops supplying would keep its share of the budget for ever.
         # Distrust stays as it is, since halving it would reward the neighbour.
         self.trust[[j for j in self._untried if self.trust[j] > 0]] /= 2
@@ -144,13 +154,13 @@ class PeerGuard(SketchGuard):
         total, kept = sum(map(self.weight, self._shares)), self._shares.items()
         shares = [(share, self.weight(j) / total / share.fraction) for j, share in kept]
         add_mean(self.mean, shares, 1.0, least_weight=1.0)
+        return checked(self, "mix", self.mix(), Iterable)
 
     def own_share(self) -> float:
         return 1 - self._step_size
 
-    def finish(self) -> list[int]:
+    def mix(self) -> list[int]:
         """Line search along the weighted mean offset. If no step size gains, nothing changes."""
-        self._add_shares()
         added = self.added
         for j, place in zip(added, _ranks(self.slopes).tolist(), strict=True):
             earlier = float(self._slope_rank[j])

@@ -1,7 +1,6 @@
 """BALANCE and SketchGuard: accept what lies within γ·exp(−κt/T)·‖w‖ of our own model."""
 
 import math
-from collections.abc import Iterable
 from statistics import median_low
 
 import torch
@@ -22,7 +21,7 @@ def within(distance: float, radius: float, what: str) -> Verdict:
 
 
 class WithinRadius(Rule):
-    """Passes an update that lies within the radius, if a subclass's `verify` passes it too."""
+    """Passes an update within the radius. A whole model goes by way of `verify`, a user's hook."""
 
     _caps: dict[int, float]
 
@@ -30,10 +29,14 @@ class WithinRadius(Rule):
         return min(self.context.radius, self._caps[rank])
 
     def receive(self, rank: int, update: Update) -> Verdict:
-        verdict = self._test(rank, update)
-        if verdict.passed and not (further := super().receive(rank, update)).passed:
-            return further
-        return verdict
+        if isinstance(update, Sparse):
+            return self._test(rank, update)
+        return super().receive(rank, update)
+
+    def verify(self, rank: int, model: Tensor, distance: float) -> Verdict:
+        update = Dense(self.context.w, model)
+        update.distance = distance  # or it would be measured again
+        return self._test(rank, update)
 
     def _test(self, rank: int, update: Update) -> Verdict:
         return within(update.distance, self.radius(rank), update.noun)
@@ -59,10 +62,10 @@ class Balance(WithinRadius):
             self._nearest = (distance, rank, update.copy_of_model())
         return verdict
 
-    def finish(self) -> Iterable[int]:
+    def mix(self) -> list[int]:
         if self._nearest and not self.added:
             self.add(*self._nearest[1:])
-        return super().finish()
+        return super().mix()
 
     def end_round(self) -> None:
         super().end_round()

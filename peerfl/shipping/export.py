@@ -19,7 +19,8 @@ def export(
 ) -> int:
     """Returns the rank that it took. The folder appears whole, or not at all."""
     # The run's own copy of the schema, wherever the original is by now.
-    config = settings.load(run).model_copy(update={"out": run, "schema": None, "device": "cpu"})
+    here = {"out": run, "schema": None, "device": "cpu", "backend": "gloo"}
+    config = settings.load(run).model_copy(update=here)
     script.check_exportable(config, run)
     if merge and not config.lora:
         raise InputError(f"--merge folds in LoRA adapters, and the run in {run} has none")

@@ -119,6 +119,15 @@ def test_an_export_follows_a_folder_that_moved_and_refuses_one_that_changed(tmp_
     assert not (tmp_path / "again").exists()
 
 
+def test_a_run_on_gpus_under_nccl_exports_without_them(tmp_path):
+    run = peerfl.simulate(**job(tmp_path, checkpoint(tmp_path / "base"))).out
+    command("export", run, "--to", tmp_path / "before")
+    stored = yaml.safe_load((run / "config.yaml").read_text())
+    (run / "config.yaml").write_text(yaml.safe_dump(stored | {"device": "cuda", "backend": "nccl"}))
+    command("export", run, "--to", tmp_path / "after")
+    assert embeddings(tmp_path / "after").equal(embeddings(tmp_path / "before"))
+
+
 def difference(*sites):
     ours, theirs = (Parameters.of(c, FlatModel(model), Topology.of(c)) for c, model in sites)
     return ours.difference(theirs.digests())

@@ -100,7 +100,7 @@ class Node:
             self.store.keep_patterns(round.found)
         self.store.commit(round.record(measured), self._state)
         self._spent = time.monotonic() - begun
-        del self._round  # and with it the rule's sums
+        del self._round
 
     def skip(self, round: int) -> None:
         """Passes over a round that the neighbours have already left behind."""

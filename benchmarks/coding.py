@@ -7,7 +7,7 @@ from benchmarks.results import Result, Row, Setup
 from benchmarks.timing import median_seconds
 from peerfl.config import Config
 from peerfl.defense.blocks import assign_blocks
-from peerfl.learning.flat import FlatModel
+from peerfl.learning.replica import Replica
 from peerfl.protocol.modulo import step_for
 from peerfl.protocol.sliced import Sliced
 from peerfl.support.randomness import generator
@@ -19,15 +19,15 @@ DEVIATION = 0.01
 def measure(setup: Setup) -> Result:
     torch.set_num_threads(1)
     dim, turns = setup.pick((60_271_678, 5), (848_382, 1))
-    flat = FlatModel(nn.ParameterList([torch.randn(dim, device=setup.device)]), own_storage=True)
-    theirs = torch.randn_like(flat.vector).mul_(DEVIATION).add_(flat.vector)
-    codec = Sliced(Config(compress=True), 0, flat)
+    replica = Replica(nn.ParameterList([torch.randn(dim, device=setup.device)]), own_storage=True)
+    theirs = torch.randn_like(replica.vector).mul_(DEVIATION).add_(replica.vector)
+    codec = Sliced(Config(compress=True), 0, replica)
     sizes = dict.fromkeys(range(NEIGHBOURS), 1.0)
     ranges = assign_blocks(sizes, 1, codec.layout.blocks, generator(0, "shares"))
     requests = [(*each, step_for(DEVIATION, 1.0, 2)) for each in ranges.values()]
 
     def encode() -> list[torch.Tensor]:
-        return [codec.encode(request, theirs, flat.buffers) for request in requests]
+        return [codec.encode(request, theirs, replica.buffers) for request in requests]
 
     def decode() -> None:
         for request, message in zip(requests, messages, strict=True):
@@ -35,7 +35,7 @@ def measure(setup: Setup) -> Result:
 
     messages = encode()
     seconds = median_seconds(
-        {"encode": encode, "decode": decode, "read": flat.vector.sum}, turns, warm_up=False
+        {"encode": encode, "decode": decode, "read": replica.vector.sum}, turns, warm_up=False
     )
     measured = "; ".join(
         f"{name} {seconds[name] * 1e3:.0f} ms, {seconds[name] / seconds['read']:.0f} reads"

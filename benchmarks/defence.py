@@ -11,14 +11,16 @@ from benchmarks.baselines import State, TableSketch
 from benchmarks.neighbours import Neighbours, defend, honest, make_member, paper_model
 from benchmarks.results import Result, Row, Setup
 from benchmarks.timing import Action, median_seconds
-from peerfl.node.member import Member
+from peerfl.node.member import NodeState
 
 DEGREE = 16
 
 
-def plain_defence(member: Member, neighbours: Neighbours) -> Callable[..., tuple[State, list[int]]]:
+def plain_defence(
+    member: NodeState, neighbours: Neighbours
+) -> Callable[..., tuple[State, list[int]]]:
     """The baseline on the same inputs, which are put into its form beforehand."""
-    shapes = {name: tensor.shape for name, tensor in member.flat.trainable.items()}
+    shapes = {name: tensor.shape for name, tensor in member.replica.trainable.items()}
 
     def as_state(vector: Tensor) -> State:
         parts = vector.split([shape.numel() for shape in shapes.values()])
@@ -29,7 +31,7 @@ def plain_defence(member: Member, neighbours: Neighbours) -> Callable[..., tuple
         baselines.defend,
         member.config,
         TableSketch(member.sketch),
-        as_state(member.flat.vector.clone()),
+        as_state(member.replica.vector.clone()),
         {j: neighbours.message("sketch", j).cpu().numpy() for j in ranks},
         {j: as_state(neighbours.message("model", j)) for j in ranks},
     )
@@ -37,17 +39,20 @@ def plain_defence(member: Member, neighbours: Neighbours) -> Callable[..., tuple
 
 def measure(setup: Setup) -> Result:
     torch.set_num_threads(1)
-    flat = paper_model(setup.pick("baseline", "small"), setup.device)
-    member, neighbours = make_member(flat, DEGREE, "sketchguard"), Neighbours(flat.vector, DEGREE)
+    replica = paper_model(setup.pick("baseline", "small"), setup.device)
+    member, neighbours = (
+        make_member(replica, DEGREE, "sketchguard"),
+        Neighbours(replica.vector, DEGREE),
+    )
     baseline = plain_defence(member, neighbours)
     assert baseline()[1] == honest(member.topology.neighbours(0, 0))
-    ours = partial(defend, member, neighbours.carry)
+    ours = partial(defend, member, neighbours.send_and_receive)
     rivals: dict[str, Action] = {"peerfl": ours, "baseline": baseline}
     rivals["no re-sketch"] = partial(baseline, resketch=False)
     seconds = median_seconds(rivals, setup.pick(21, 1))
     speedup, lean = (seconds[name] / seconds["peerfl"] for name in ("baseline", "no re-sketch"))
     row = Row(
-        f"defence step, d = {len(flat.vector) / 1e6:.1f}M, degree {DEGREE}, half rejected",
+        f"defence step, d = {len(replica.vector) / 1e6:.1f}M, degree {DEGREE}, half rejected",
         f"{seconds['peerfl'] * 1e3:.0f} ms: {speedup:.1f}× the baseline's speed; "
         f"{lean:.1f}× without its re-sketch",
     )

@@ -15,15 +15,15 @@ import torch
 from benchmarks.commands import free_addresses
 from benchmarks.results import MB, Result, Row, Setup
 from benchmarks.timing import median_seconds
-from benchmarks.tls import PAPER_MODEL, RECEIVER, SENDER, meet
+from benchmarks.tls import PAPER_MODEL, RECEIVER, SENDER, rendezvous
 from peerfl.config import Config
-from peerfl.network.addresses import LOOPBACK, Address, Place, listen
+from peerfl.network.addresses import LOOPBACK, Address, Endpoint, listen
 from peerfl.network.gloo.connector import GlooChannel
 from peerfl.network.gloo.encrypted import EncryptedLink, chunk_size
 from peerfl.network.gloo.handshake import OFF_HOST, Handshake, Hello
 from peerfl.network.mesh import Mesh
 from peerfl.network.parameters import Parameters
-from peerfl.protocol.step import Step
+from peerfl.network.step import Step
 from scripts.federation import Federation
 
 _SPAWN = multiprocessing.get_context("spawn")
@@ -55,18 +55,22 @@ class _Distant(Handshake):
         return super()._hello(connection, peer)._replace(route=OFF_HOST)
 
 
-def _places(count: int) -> list[Place]:
+def _places(count: int) -> list[Endpoint]:
     listeners = [listen(LOOPBACK, 0) for _ in range(count)]
     addresses: list[Address] = [each.getsockname() for each in listeners]
-    return [Place(rank, each, addresses, Path(), b"secret") for rank, each in enumerate(listeners)]
+    return [
+        Endpoint(rank, each, addresses, Path(), b"secret") for rank, each in enumerate(listeners)
+    ]
 
 
-def _link(place: Place, contacts: list[int], chunk: int, encrypted: bool = True) -> Mesh:
-    channel = GlooChannel(place, Parameters({}), contacts)
+def _link(endpoint: Endpoint, contacts: list[int], chunk: int, encrypted: bool = True) -> Mesh:
+    channel = GlooChannel(endpoint, Parameters({}), contacts)
     kind = _Distant if encrypted else Handshake
-    channel.handshake = kind(place.rank, Parameters({}), place.secret, chunk=chunk)
-    mesh = Mesh(Config(nodes=len(place.addresses), timeout=120), place.rank, channel, contacts)
-    mesh.meet(0, contacts)
+    channel.handshake = kind(endpoint.rank, Parameters({}), endpoint.secret, chunk=chunk)
+    mesh = Mesh(
+        Config(nodes=len(endpoint.addresses), timeout=120), endpoint.rank, channel, contacts
+    )
+    mesh.rendezvous(0, contacts)
     assert [isinstance(mesh._met[j], EncryptedLink) for j in contacts] == [encrypted] * len(
         contacts
     )
@@ -75,7 +79,7 @@ def _link(place: Place, contacts: list[int], chunk: int, encrypted: bool = True)
 
 def _carry(mesh: Mesh, model: torch.Tensor, to: list[int], pull: list[int]) -> None:
     step = Step("model", dict.fromkeys(to, model), pull, len(model), model.dtype, lambda *_: None)
-    mesh.carry(step)
+    mesh.send_and_receive(step)
     assert (sorted(step.sent), sorted(step.received)) == (to, pull), "a link failed"
 
 
@@ -101,14 +105,16 @@ def _race(size: int, degree: int, turns: int) -> dict[str, float]:
         return median_seconds({name: partial(pull, name) for name in meshes}, turns)
 
 
-def _both(federation: Federation, place: Place, chunk: int) -> dict[str, Mesh]:
-    site = meet(federation, place.rank)
-    return {"grpc": site, "encrypted": _link(place, [1 - place.rank], chunk)}
+def _both(federation: Federation, endpoint: Endpoint, chunk: int) -> dict[str, Mesh]:
+    site = rendezvous(federation, endpoint.rank)
+    return {"grpc": site, "encrypted": _link(endpoint, [1 - endpoint.rank], chunk)}
 
 
-def _send(federation: Federation, place: Place, size: int, chunk: int, orders: Connection) -> None:
+def _send(
+    federation: Federation, endpoint: Endpoint, size: int, chunk: int, orders: Connection
+) -> None:
     torch.set_num_threads(1)
-    meshes, model = _both(federation, place, chunk), torch.randn(size)
+    meshes, model = _both(federation, endpoint, chunk), torch.randn(size)
     while True:
         _carry(meshes[orders.recv()], model, [RECEIVER], [])
 
@@ -124,19 +130,19 @@ def _growth(size: int, degree: int, encrypted: bool) -> int:
         return growth.result()
 
 
-def _hub(place: Place, size: int, chunk: int, encrypted: bool) -> int:
+def _hub(endpoint: Endpoint, size: int, chunk: int, encrypted: bool) -> int:
     model = torch.randn(size)
     before = psutil.Process().memory_info().rss
-    _swap(place, list(range(1, len(place.addresses))), model, chunk, encrypted)
+    _swap(endpoint, list(range(1, len(endpoint.addresses))), model, chunk, encrypted)
     # Not `getrusage`, whose peak starts at the parent's.
     peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
     return 1024 * int(peak) - before
 
 
 def _swap(
-    place: Place, contacts: list[int], model: torch.Tensor, chunk: int, encrypted: bool
+    endpoint: Endpoint, contacts: list[int], model: torch.Tensor, chunk: int, encrypted: bool
 ) -> None:
-    mesh = _link(place, contacts, chunk, encrypted)
+    mesh = _link(endpoint, contacts, chunk, encrypted)
     for _ in range(3):
         _carry(mesh, model, contacts, contacts)
     mesh.leave(0)

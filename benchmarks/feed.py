@@ -14,11 +14,11 @@ from torch import Tensor
 
 from benchmarks.neighbours import Neighbours, paper_model
 from peerfl.config import Config
-from peerfl.network.addresses import LOOPBACK, Address, Place, listen
+from peerfl.network.addresses import LOOPBACK, Address, Endpoint, listen
 from peerfl.network.gloo.connector import GlooChannel
 from peerfl.network.mesh import Mesh
 from peerfl.network.parameters import Parameters
-from peerfl.protocol.step import Step
+from peerfl.network.step import Step
 
 NODE, FEEDER = 0, 1
 RAW = "raw"
@@ -30,7 +30,7 @@ class Feed:
     raw: socket.socket  # a plain TCP connection to the same process
     orders: Connection
 
-    def carry(self, model: str, step: Step) -> None:
+    def send_and_receive(self, model: str, step: Step) -> None:
         """Receives what the step expects, and sends nothing."""
         self.orders.send((model, step.name, step.incoming))
         ranks = iter(step.incoming)
@@ -39,7 +39,7 @@ class Feed:
             step.deliver(next(ranks), message)
 
         incoming = [FEEDER] * len(step.incoming)
-        self.mesh.carry(replace(step, outgoing={}, incoming=incoming, deliver=deliver))
+        self.mesh.send_and_receive(replace(step, outgoing={}, incoming=incoming, deliver=deliver))
         assert next(ranks, None) is None, "the link failed"
 
     def pull_raw(self, model: str, rank: int, buffer: Tensor) -> None:
@@ -72,11 +72,11 @@ def open_feed() -> Iterator[Feed]:
 
 
 def _connect(rank: int, listener: socket.socket, addresses: list[Address]) -> Mesh:
-    place, other = Place(rank, listener, addresses, Path(), secret=b""), [1 - rank]
+    endpoint, other = Endpoint(rank, listener, addresses, Path(), secret=b""), [1 - rank]
     mesh = Mesh(
-        Config(nodes=2, timeout=120), rank, GlooChannel(place, Parameters({}), other), other
+        Config(nodes=2, timeout=120), rank, GlooChannel(endpoint, Parameters({}), other), other
     )
-    mesh.meet(0, other)
+    mesh.rendezvous(0, other)
     return mesh
 
 
@@ -97,4 +97,6 @@ def _serve(
                 raw.sendall(_neighbours(model).message("model", rank).numpy().data)
             else:
                 sent = _neighbours(model).message(step, rank)
-                mesh.carry(Step(step, {NODE: sent}, [], len(sent), sent.dtype, lambda *_: None))
+                mesh.send_and_receive(
+                    Step(step, {NODE: sent}, [], len(sent), sent.dtype, lambda *_: None)
+                )

@@ -8,7 +8,7 @@ from benchmarks.feed import open_feed
 from benchmarks.neighbours import paper_model
 from benchmarks.results import GB, MB, Result, Row, Setup
 from benchmarks.timing import median_seconds
-from peerfl.protocol.step import Step
+from peerfl.network.step import Step
 
 
 def measure(setup: Setup) -> Result:
@@ -17,7 +17,10 @@ def measure(setup: Setup) -> Result:
     buffer = torch.empty_like(paper_model(model).vector)
     step = Step("model", {}, [rank], len(buffer), buffer.dtype, lambda *_: None)
     with open_feed() as feed:
-        ours, raw = partial(feed.carry, model, step), partial(feed.pull_raw, model, rank, buffer)
+        ours, raw = (
+            partial(feed.send_and_receive, model, step),
+            partial(feed.pull_raw, model, rank, buffer),
+        )
         seconds = median_seconds({"peerfl": ours, "raw": raw}, setup.pick(51, 3))
     share = seconds["raw"] / seconds["peerfl"]
     row = Row(

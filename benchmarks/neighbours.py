@@ -11,12 +11,12 @@ from peerfl.config.datasets import DATASETS
 from peerfl.defense.sketch import shared_sketch
 from peerfl.jobs import make_job
 from peerfl.learning import models
-from peerfl.learning.flat import FlatModel
 from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
+from peerfl.learning.replica import Replica
 from peerfl.learning.seeding import seeded
-from peerfl.node.member import Member
-from peerfl.protocol.step import Step
+from peerfl.network.step import Step
+from peerfl.node.member import NodeState
 from peerfl.support.stopwatch import Stopwatch
 from peerfl.topology import Topology
 
@@ -26,24 +26,24 @@ MOST_DISTINCT_PAIRS = 150
 HONEST_DRIFT = 0.1  # in norms of the model
 
 
-def paper_model(name: str, device: str = "cpu") -> FlatModel:
+def paper_model(name: str, device: str = "cpu") -> Replica:
     """With FEMNIST's 62 classes, which gives the sizes of the paper's Table VII."""
     with seeded(DEFAULTS, "init"):
-        return FlatModel(models.build(name, DATASETS["femnist"]).to(device), own_storage=True)
+        return Replica(models.build(name, DATASETS["femnist"]).to(device), own_storage=True)
 
 
-def make_member(flat: FlatModel, degree: int, rule: str) -> Member:
+def make_member(replica: Replica, degree: int, rule: str) -> NodeState:
     """Rank 0, with neighbours 1 to `degree`."""
     config = Config(nodes=degree + 1, rule=rule)
-    judge = DataJudge(Learner(config, 0, flat, make_job(config).shards([0])[0]))
-    return Member(config, 0, flat, Topology.of(config), judge, judge)
+    judge = DataJudge(Learner(config, 0, replica, make_job(config).shards([0])[0]))
+    return NodeState(config, 0, replica, Topology.of(config), judge, judge)
 
 
-def defend(member: Member, carry: Callable[[Step], None]) -> None:
+def defend(member: NodeState, send_and_receive: Callable[[Step], None]) -> None:
     """Steps 2 to 8 of round 0, which must mix in the honest neighbours and no others."""
     exchange = member.exchange(0, Stopwatch())
     for step in exchange.steps():
-        carry(step)
+        send_and_receive(step)
     assert exchange.mixed == honest(exchange.neighbours), exchange.verdicts
 
 
@@ -71,7 +71,7 @@ class Neighbours:
         messages = {"sketch": self._sketches, "model": self._models}[step]
         return messages[rank % len(messages)]
 
-    def carry(self, step: Step) -> None:
+    def send_and_receive(self, step: Step) -> None:
         """Delivers from memory."""
         for rank in step.incoming:
             step.deliver(rank, self.message(step.name, rank))

@@ -32,17 +32,20 @@ def measure(setup: Setup) -> Result:
 
 
 def _point(setup: Setup, feed: Feed, model: str, degree: int) -> Point:
-    flat, carry = paper_model(model, setup.device), partial(feed.carry, model)
-    members = {rule: make_member(flat, degree, rule) for rule in RULES}
+    replica, send_and_receive = (
+        paper_model(model, setup.device),
+        partial(feed.send_and_receive, model),
+    )
+    members = {rule: make_member(replica, degree, rule) for rule in RULES}
     for rule, member in members.items():
         # A few neighbours make all the buffers, in a fraction of the time.
-        small = make_member(flat, WARM_UP_DEGREE, rule)
+        small = make_member(replica, WARM_UP_DEGREE, rule)
         small.rule = member.rule
-        defend(small, carry)
-    turns = min(setup.pick(7, 3), max(1, BYTES_FOR_A_POINT // (degree * flat.vector.nbytes)))
-    rivals = {rule: partial(defend, member, carry) for rule, member in members.items()}
+        defend(small, send_and_receive)
+    turns = min(setup.pick(7, 3), max(1, BYTES_FOR_A_POINT // (degree * replica.vector.nbytes)))
+    rivals = {rule: partial(defend, member, send_and_receive) for rule, member in members.items()}
     seconds = median_seconds(rivals, turns, warm_up=False)
-    return {"degree": degree, "parameters": len(flat.vector), "turns": turns, **seconds}
+    return {"degree": degree, "parameters": len(replica.vector), "turns": turns, **seconds}
 
 
 def _row(where: str, points: list[Point]) -> Row:

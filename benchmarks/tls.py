@@ -23,10 +23,10 @@ from peerfl.config import Config
 from peerfl.network import keys
 from peerfl.network.frames import MAX_CHUNK
 from peerfl.network.grpc.handshake import Handshake, chunk_size
-from peerfl.network.members import Roster
+from peerfl.network.members import MemberList
 from peerfl.network.parameters import Parameters
 from peerfl.network.sites import Sites
-from peerfl.protocol.step import Step
+from peerfl.network.step import Step
 from scripts.federation import Federation
 
 SENDER, RECEIVER = 0, 1
@@ -46,8 +46,8 @@ def measure(setup: Setup) -> Result:
         sender = context.Process(target=_send, args=(federation, bare_address, size, inbox))
         sender.start()
         try:
-            site = meet(federation, RECEIVER)
-            bare = partial(_pull_bare, _bare_channel(site.roster, bare_address), size)
+            site = rendezvous(federation, RECEIVER)
+            bare = partial(_pull_bare, _bare_channel(site.member_list, bare_address), size)
             rivals = {"whole": partial(bare, b"whole"), "chunks": partial(bare, b"chunks")}
             rivals["peerfl"] = partial(_pull, site, orders, size)
             seconds = median_seconds(rivals, setup.pick(31, 3))
@@ -65,16 +65,16 @@ def measure(setup: Setup) -> Result:
     return Result(rows, figures)
 
 
-def meet(federation: Federation, rank: int) -> Sites:
+def rendezvous(federation: Federation, rank: int) -> Sites:
     config = Config(**federation.options(rank), nodes=2, timeout=120)
-    site = Sites(config, Handshake(Roster(config), Parameters({}), chunk_size(config)), None)
-    site.meet(0, [1 - rank])
+    site = Sites(config, Handshake(MemberList(config), Parameters({}), chunk_size(config)), None)
+    site.rendezvous(0, [1 - rank])
     return site
 
 
 def _pull(site: Sites, orders: Connection, size: int, deliver: Any = lambda *_: None) -> None:
     orders.send(size)
-    site.carry(step := Step("model", {}, [SENDER], size, torch.float32, deliver))
+    site.send_and_receive(step := Step("model", {}, [SENDER], size, torch.float32, deliver))
     assert sum(step.received.values()) == 4 * size, "the link failed"
 
 
@@ -86,7 +86,7 @@ def _pull_huge(site: Sites, orders: Connection, size: int) -> dict[str, float]:
             assert part.equal(torch.arange(len(part), dtype=torch.int32) + (index << 20))
 
     orders.send(-size)
-    site.carry(Step("ready", {}, [SENDER], 1, torch.float32, lambda *_: None))
+    site.send_and_receive(Step("ready", {}, [SENDER], 1, torch.float32, lambda *_: None))
     figures: dict[str, float] = {}
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     _pull(site, orders, size, check)
@@ -102,23 +102,25 @@ def _send(federation: Federation, bare_address: str, size: int, orders: Connecti
     """An order is the size of the model to send; a negative one, to make."""
     torch.set_num_threads(1)
     model = _numbered(size)
-    roster = Roster(Config(**federation.options(SENDER), nodes=2))
-    server = _bare_server(roster, bare_address, model.numpy().tobytes())
-    site = meet(federation, SENDER)
+    member_list = MemberList(Config(**federation.options(SENDER), nodes=2))
+    server = _bare_server(member_list, bare_address, model.numpy().tobytes())
+    site = rendezvous(federation, SENDER)
     while server:
         if (order := orders.recv()) < 0:
             model = _numbered(-order)
         message = model[:1] if order < 0 else model
-        site.carry(Step("model", {RECEIVER: message}, [], len(message), model.dtype, print))
+        site.send_and_receive(
+            Step("model", {RECEIVER: message}, [], len(message), model.dtype, print)
+        )
 
 
-def _credentials(roster: Roster) -> tuple[bytes, bytes, bytes]:
+def _credentials(member_list: MemberList) -> tuple[bytes, bytes, bytes]:
     """The other's certificate, our key and our certificate."""
-    other = roster.members[1 - roster.rank].certificate.public_bytes(keys.PEM)
-    return other, keys.key_pem(roster.key), roster.own.certificate.public_bytes(keys.PEM)
+    other = member_list.members[1 - member_list.rank].certificate.public_bytes(keys.PEM)
+    return other, keys.key_pem(member_list.key), member_list.own.certificate.public_bytes(keys.PEM)
 
 
-def _bare_server(roster: Roster, address: str, model: bytes) -> Any:
+def _bare_server(member_list: MemberList, address: str, model: bytes) -> Any:
     """Serves bytes that are ready to go, as one message or as a stream of chunks."""
     chunks = [model[at : at + MAX_CHUNK] for at in range(0, len(model), MAX_CHUNK)]
 
@@ -128,16 +130,16 @@ def _bare_server(roster: Roster, address: str, model: bytes) -> Any:
     method = grpc.unary_stream_rpc_method_handler(serve)
     handler = grpc.method_handlers_generic_handler("bare", {"pull": method})
     server = grpc.server(ThreadPoolExecutor(1), [handler], options=UNLIMITED)
-    other, *ours = _credentials(roster)
+    other, *ours = _credentials(member_list)
     server.add_secure_port(address, grpc.ssl_server_credentials([ours], other, True))
     server.start()
     return server
 
 
-def _bare_channel(roster: Roster, address: str) -> Any:
+def _bare_channel(member_list: MemberList, address: str) -> Any:
     options = [*UNLIMITED, ("grpc.ssl_target_name_override", keys.TLS_NAME)]
     options.append(("grpc.enable_http_proxy", 0))
-    credentials = grpc.ssl_channel_credentials(*_credentials(roster))
+    credentials = grpc.ssl_channel_credentials(*_credentials(member_list))
     return grpc.secure_channel(address, credentials, options)
 
 

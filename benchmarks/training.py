@@ -12,13 +12,13 @@ from benchmarks.timing import median_seconds
 from peerfl.config import Config
 from peerfl.config.datasets import DATASETS
 from peerfl.jobs import make_job
-from peerfl.learning.flat import FlatModel
 from peerfl.learning.learner import Learner
+from peerfl.learning.replica import Replica
 
 
 def make_learner(config: Config) -> Learner:
-    flat = FlatModel(make_job(config).model(0).to(config.device), own_storage=True)
-    return Learner(config, 0, flat, make_job(config).shards([0])[0])
+    replica = Replica(make_job(config).model(0).to(config.device), own_storage=True)
+    return Learner(config, 0, replica, make_job(config).shards([0])[0])
 
 
 def plain_model(learner: Learner) -> torch.nn.Module:

@@ -14,20 +14,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from peerfl.attacks.base import Attack
 from peerfl.config import Config, script
-from peerfl.defense import needs
-from peerfl.defense.base import Work
+from peerfl.defense import capabilities
+from peerfl.defense.base import TrainingStats
 from peerfl.errors import InputError
 from peerfl.launch import joining
 from peerfl.learning.evaluation import as_numbers
-from peerfl.learning.flat import FlatModel
 from peerfl.learning.optimizers import LearningRateSum
 from peerfl.learning.perturbed import PerturbedModel
-from peerfl.network.transport import carry_out, connect, rejoin, skip_if_behind
+from peerfl.learning.replica import Replica
+from peerfl.network.transport import connect, rejoin, run_exchange, skip_if_behind
 from peerfl.node import machine
-from peerfl.node.advice import announce, announce_gaps
-from peerfl.node.member import Member, make_attack, make_rule
+from peerfl.node.member import NodeState, make_attack, make_rule
 from peerfl.node.round import Round
-from peerfl.results.entry import carry_on, enter
+from peerfl.node.warnings import announce, announce_gaps
+from peerfl.results.entry import enter, store_resumed_settings
 from peerfl.results.folder import NodeFolder, Record, make_record
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import write_summary
@@ -71,24 +71,26 @@ class Peer:
         may_cap = self.config.init == "shared" and "radius" in make_rule(self.config).honours
         if self.config.radius == "auto" and may_cap:
             self.config = self.config.replace(radius="travel")  # the model is not a built-in one
-        self._flat = flat = FlatModel(model, personal=self.config.personal)
+        self._replica = replica = Replica(model, personal=self.config.personal)
         perturbed = self._perturbed(inputs) if self.config.anti_backdoor else None
         self._samples, self._stored_config = samples or 0, script.describe(self.config, model)
-        place, judge = joining.join(self.config), _ScoreJudge(flat, score)
-        self.rank, self.nodes, self.round = place.rank, self.config.nodes, 0
+        endpoint, judge = joining.join(self.config), _ScoreJudge(replica, score)
+        self.rank, self.nodes, self.round = endpoint.rank, self.config.nodes, 0
         with ExitStack() as resources:
             resources.enter_context(register_optimizer_step_post_hook(self._count_step))
-            if place.listener:
-                resources.enter_context(place.listener)
+            if endpoint.listener:
+                resources.enter_context(endpoint.listener)
             self._store = self._open_store(resources)
             folder = self._store.folder if self._store else None
-            announce(self.config, len(flat.parameters), folder)
+            announce(self.config, len(replica.parameters), folder)
             announce_gaps(perturbed, folder)
-            self._transport, topology = connect(self.config, place, flat, folder, self._is_done())
+            self._transport, topology = connect(
+                self.config, endpoint, replica, folder, self._is_done()
+            )
             with ExitStack() as on_failure:
                 on_failure.callback(self._transport.close, linger=False)
-                self._member = Member(
-                    self.config, self.rank, flat, topology, judge, judge, perturbed
+                self._member = NodeState(
+                    self.config, self.rank, replica, topology, judge, judge, perturbed
                 )
                 if self.config.members:
                     resources.enter_context(signals.exit_on_sigterm())
@@ -116,7 +118,7 @@ class Peer:
                 "with members=, the default rule is peerguard, which needs score=, a function from "
                 "the model to its loss on local data; pass one, or choose another rule="
             )
-        needs.check(make_rule(config), config, has_judge=score is not None)
+        capabilities.check(make_rule(config), config, has_judge=score is not None)
         if config.weigh == "samples" and not (samples and samples > 0):
             raise InputError('weigh="samples" needs samples=, the size of this node\'s data')
         if config.attackers and type(make_attack(config)).poison is not Attack.poison:
@@ -128,7 +130,7 @@ class Peer:
     def _perturbed(self, inputs: Any) -> PerturbedModel:
         if inputs is None:
             raise InputError("anti_backdoor=True needs inputs=, a batch of this node's inputs")
-        return PerturbedModel.on(self._flat, inputs)
+        return PerturbedModel.on(self._replica, inputs)
 
     def _open_store(self, resources: ExitStack) -> NodeStore | None:
         if (out := self.config.out) is None:
@@ -158,7 +160,7 @@ class Peer:
         """Waits for a first neighbour. Only after that may the folder change."""
         self.round = done
         rejoin(self.config, self._transport, folder, done)
-        carry_on(self._stored_config, folder)
+        store_resumed_settings(self._stored_config, folder)
 
     def _begin_round(self) -> None:
         self._round, self._effort = Round(self._member, self.round), LearningRateSum()
@@ -210,8 +212,10 @@ class Peer:
     @torch.no_grad()
     def _exchange(self) -> None:
         self._round.watch.switch(None)
-        carry_out(self._round.exchange(Work(self._effort.total, self._samples)), self._transport)
-        self._flat.write()
+        run_exchange(
+            self._round.exchange(TrainingStats(self._effort.total, self._samples)), self._transport
+        )
+        self._replica.write()
 
     def _record(self, metrics: dict[str, float | None], **facts: Any) -> Record:
         if self._store and self._round.found:
@@ -244,7 +248,7 @@ class Peer:
             self._resources = None
             self._transport.close(linger)
             if self._store and self.round == self.config.total_rounds:
-                self._store.export(self._flat.state())
+                self._store.export(self._replica.state())
             elif self._store and self.config.members:
                 self._store.folder.left.touch()
             elif self._store and self._stopped:
@@ -267,14 +271,14 @@ class Peer:
 class _ScoreJudge:
     """Stands in for the node's data, of which a Peer has only the user's score."""
 
-    def __init__(self, flat: FlatModel, score: Score | None) -> None:
-        self._flat, self._score = flat, score
+    def __init__(self, replica: Replica, score: Score | None) -> None:
+        self._replica, self._score = replica, score
 
     def batch_loss(self, parameters: Tensor) -> float:
         if self._score is None:
             raise InputError("trying a model needs Peer(score=...), its loss on local data")
-        with self._flat.trying(parameters):
-            return float(self._score(self._flat.module))
+        with self._replica.trying(parameters):
+            return float(self._score(self._replica.module))
 
     balanced_loss = batch_loss
 
@@ -286,4 +290,4 @@ class _ScoreJudge:
 
     @property
     def classes(self) -> int:
-        return self.gradient(self._flat.parameters)
+        return self.gradient(self._replica.parameters)

@@ -21,13 +21,13 @@ from peerfl.defense.vectors import mean_of
 from peerfl.errors import InputError
 from peerfl.jobs import Job, make_job
 from peerfl.learning import own_code
-from peerfl.learning.flat import make_flat
+from peerfl.learning.replica import make_replica
 from peerfl.node import machine
-from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.node import Node, resume_together
 from peerfl.node.preflight import preflight
+from peerfl.node.warnings import announce, announce_gaps
 from peerfl.protocol.exchange import Exchange, Step
-from peerfl.results.entry import noting_a_stop, occupy
+from peerfl.results.entry import lock_run, noting_a_stop
 from peerfl.results.folder import NodeFolder, Record, check_free, prepare
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import Summary, write_summary
@@ -81,13 +81,13 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         del module
         ranks, topology = range(config.nodes), Topology.of(config)
         shards = job.shards(ranks)
-        config = stack.enter_context(occupy(config))
+        config = stack.enter_context(lock_run(config))
         out = config.out or Path()
         nodes = []
         for rank, shard in zip(ranks, shards, strict=True):
-            flat = make_flat(config, make(rank), device)
+            replica = make_replica(config, make(rank), device)
             store = NodeStore(config, NodeFolder(out, rank))
-            nodes.append(Node(config, rank, flat, shard, topology, store))
+            nodes.append(Node(config, rank, replica, shard, topology, store))
         folders, data = [node.store.folder for node in nodes], DataChecksum(config)
         data.check(folders)
         stack.enter_context(noting_a_stop(folders))
@@ -97,7 +97,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         data.note(folders)
         for folder in folders:
             folder.forget_last_ending()
-        announce(config, len(flat.parameters), nodes[0].store.folder)
+        announce(config, len(replica.parameters), nodes[0].store.folder)
         announce_gaps(nodes[0].perturbed, nodes[0].store.folder)
         if on_start:
             on_start(out)
@@ -118,7 +118,7 @@ def _play(config: Config, nodes: list[Node], round: int) -> None:
     exchanges = [node.train(round) for node in nodes]
     if config.omniscient:
         _reveal(nodes, exchanges)
-    carry_out(exchanges)
+    run_exchange(exchanges)
     for node, exchange in zip(nodes, exchanges, strict=True):
         node.finish(exchange)
 
@@ -133,7 +133,7 @@ def _reveal(nodes: list[Node], exchanges: list[Exchange]) -> None:
             node.member.adversary.revealed = knowledge
 
 
-def carry_out(exchanges: list[Exchange]) -> None:
+def run_exchange(exchanges: list[Exchange]) -> None:
     """Drives the exchanges of all the ranks to their end."""
     for exchange in exchanges:
         exchange.copies_messages = False

@@ -29,21 +29,21 @@ def test_full_tables_give_the_same_sketch(dim):
 
 @pytest.mark.parametrize("rule", ["sketchguard", "balance"])
 def test_the_plain_round_mixes_the_same_model(rule):
-    flat = paper_model("tiny")
-    member, neighbours = make_member(flat, DEGREE, rule), Neighbours(flat.vector, DEGREE)
-    before = flat.vector.clone()
+    replica = paper_model("tiny")
+    member, neighbours = make_member(replica, DEGREE, rule), Neighbours(replica.vector, DEGREE)
+    before = replica.vector.clone()
     state, kept = plain_defence(member, neighbours)()
-    defend(member, neighbours.carry)
+    defend(member, neighbours.send_and_receive)
     assert kept == [2, 4, 6]
-    assert not torch.allclose(flat.vector, before)
-    assert_close(flat.vector, parameters_to_vector(state.values()), rtol=0, atol=1e-7)
+    assert not torch.allclose(replica.vector, before)
+    assert_close(replica.vector, parameters_to_vector(state.values()), rtol=0, atol=1e-7)
 
 
 def test_the_plain_round_verifies_what_it_pulls():
-    flat = paper_model("tiny")
-    neighbours = Neighbours(flat.vector, DEGREE)
+    replica = paper_model("tiny")
+    neighbours = Neighbours(replica.vector, DEGREE)
     neighbours.message("model", 4).mul_(1.1)  # still near, but no longer what its sketch says
-    _, kept = plain_defence(make_member(flat, DEGREE, "sketchguard"), neighbours)()
+    _, kept = plain_defence(make_member(replica, DEGREE, "sketchguard"), neighbours)()
     assert kept == [2, 6]
 
 
@@ -54,9 +54,11 @@ def test_the_plain_loop_trains_the_same_weights():
     before = parameters_to_vector(model.parameters()).detach()
     baselines.train(config, model, learner.batches(0))
     learner.train(0)
-    learner.flat.read()
-    assert not torch.allclose(learner.flat.vector, before, atol=1e-3)
-    assert_close(learner.flat.vector, parameters_to_vector(model.parameters()), rtol=0, atol=1e-5)
+    learner.replica.read()
+    assert not torch.allclose(learner.replica.vector, before, atol=1e-3)
+    assert_close(
+        learner.replica.vector, parameters_to_vector(model.parameters()), rtol=0, atol=1e-5
+    )
 
 
 @pytest.mark.slow

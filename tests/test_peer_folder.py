@@ -155,8 +155,8 @@ def test_another_kind_of_device_is_refused_by_name(alone):
 def test_a_round_waits_for_the_gpu_that_holds_the_model(monkeypatch):
     gpu, waited = torch.device("cuda", 3), []
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: waited.append(device))
-    flat = SimpleNamespace(vector=SimpleNamespace(device=gpu, is_cuda=True))
-    member = SimpleNamespace(flat=flat, snapshot=SimpleNamespace(take=lambda: None))
+    replica = SimpleNamespace(vector=SimpleNamespace(device=gpu, is_cuda=True))
+    member = SimpleNamespace(replica=replica, snapshot=SimpleNamespace(take=lambda: None))
     with Round(member, 0).watch("train"):
         pass
     assert waited == [gpu, gpu]

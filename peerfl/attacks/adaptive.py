@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from peerfl.attacks.base import Attack, View
-from peerfl.defense.base import MAX_RATIO, Work
+from peerfl.defense.base import MAX_RATIO, TrainingStats
 from peerfl.defense.line_search import REACH, LineSearch, without_rescaling
 from peerfl.defense.rules.peerguard import is_early
 from peerfl.defense.travel import MULTIPLE
@@ -137,8 +137,8 @@ class Overstate(Attack):
 
     default_scale = 0.5
 
-    def boast(self, work: Work) -> Work:
-        return Work(effort=OVERSTATED, samples=OVERSTATED)
+    def boast(self, work: TrainingStats) -> TrainingStats:
+        return TrainingStats(effort=OVERSTATED, samples=OVERSTATED)
 
     def aim(self, view: View, victim: int) -> Tensor:
         model, start = view.model_of(victim), _start_of(view, victim)

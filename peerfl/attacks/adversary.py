@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from peerfl.attacks.base import Attack, Knowledge, OwnData, View
-from peerfl.defense.base import Context, Work
+from peerfl.defense.base import Context, TrainingStats
 from peerfl.defense.update import Update
 from peerfl.defense.vectors import mean_of
 from peerfl.errors import InputError
@@ -40,7 +40,7 @@ class Adversary(Sender):
         shown = self.attack.craft_buffers(buffers)
         return shown if shown is buffers else self._sized(shown, len(buffers), "buffers", own)
 
-    def work(self, own: Context) -> Work:
+    def work(self, own: Context) -> TrainingStats:
         return self.attack.boast(own.work)
 
     @property

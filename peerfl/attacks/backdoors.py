@@ -119,7 +119,7 @@ class Neurotoxin(Backdoor):
     def prepare(self, learner: Learner) -> None:
         super().prepare(learner)
         first = 0
-        for parameter in learner.flat.trainable.values():
+        for parameter in learner.replica.trainable.values():
             parameter.register_post_accumulate_grad_hook(partial(self._mask, first))
             first += parameter.numel()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from peerfl.config import Config
-from peerfl.defense.base import Context, Work
+from peerfl.defense.base import Context, TrainingStats
 from peerfl.defense.vectors import mean_of, norm
 from peerfl.protocol.sender import Shown
 from peerfl.support.randomness import derive
@@ -106,6 +106,6 @@ class Attack:
         """What is shown of the buffers, such as BatchNorm's statistics. Do not change our own."""
         return buffers
 
-    def boast(self, work: Work) -> Work:
+    def boast(self, work: TrainingStats) -> TrainingStats:
         """What the neighbours are told of our training, if their rule asks."""
         return work

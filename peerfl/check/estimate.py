@@ -23,16 +23,21 @@ class Needs(NamedTuple):
 
 
 def estimate(config: Config, learner: Learner) -> Needs:
-    rule, flat = make_rule(config), learner.flat
-    degree, pulls, message = mean_degree(config), models_pulled(config), model_bytes(config, flat)
+    rule, replica = make_rule(config), learner.replica
+    degree, pulls, message = (
+        mean_degree(config),
+        models_pulled(config),
+        model_bytes(config, replica),
+    )
     held = 2 * math.ceil(pulls) if rule.holds_all_models else 0
     if config.budget:
         held = math.ceil(pulls)  # the decoded shares
     if config.anti_backdoor:  # each pulled model or share as a whole one, and the probe
         held += math.ceil(min(degree, config.max_pulls or degree)) + 1
-    frozen = sum(p.nbytes for p in flat.module.parameters() if not p.requires_grad)
+    frozen = sum(p.nbytes for p in replica.module.parameters() if not p.requires_grad)
     memory = (
-        (MODEL_COPIES + ("adam" in config.optimizer) + rule.needs_judge + held) * flat.vector.nbytes
+        (MODEL_COPIES + ("adam" in config.optimizer) + rule.needs_judge + held)
+        * replica.vector.nbytes
         + min(math.ceil(pulls), pool_size(message)) * message
         + frozen
         + _activation_bytes(learner)

@@ -8,14 +8,14 @@ from contextlib import suppress
 import grpc
 
 from peerfl.config import Config
-from peerfl.defense import needs
+from peerfl.defense import capabilities
 from peerfl.jobs import make_job
-from peerfl.learning.flat import make_flat
+from peerfl.learning.replica import make_replica
 from peerfl.network.grpc.connector import UNREACHED
 from peerfl.network.grpc.dialing import CHECKING, deadline, probe
 from peerfl.network.grpc.handshake import Finding, Refused, is_check
 from peerfl.network.grpc.listening import Listener, own_address
-from peerfl.network.members import Entry, Roster
+from peerfl.network.members import Member, MemberList
 from peerfl.network.sites import make_handshake
 from peerfl.node.member import make_rule
 
@@ -27,34 +27,34 @@ CALLED = Finding("ok", "it has called us, and its settings fit")
 
 class Survey:
     def __init__(self, config: Config) -> None:
-        self.roster = roster = Roster(config)
-        needs.require_enough_models(make_rule(config), config, roster.topology)
-        self.address, self._timeout = own_address(config, roster), config.timeout
+        self.member_list = member_list = MemberList(config)
+        capabilities.require_enough_models(make_rule(config), config, member_list.topology)
+        self.address, self._timeout = own_address(config, member_list), config.timeout
         # A new model, for the handshake compares the initial weights.
-        flat = make_flat(config, make_job(config).model(roster.rank), "cpu")
-        self._handshake = make_handshake(config, roster, flat)
+        replica = make_replica(config, make_job(config).model(member_list.rank), "cpu")
+        self._handshake = make_handshake(config, member_list, replica)
         self._listener: Listener | None = None
         self._tried: dict[int, Finding] = {}
         self._callers: dict[int, Finding] = {}
 
     def listen(self) -> None:
         assert self.address
-        self._listener = Listener(self.address, self.roster, self._answer, self._timeout)
+        self._listener = Listener(self.address, self.member_list, self._answer, self._timeout)
 
     def close(self) -> None:
         if self._listener:
             self._listener.close()
 
-    def run(self, wait: float) -> Iterator[tuple[Entry, Finding]]:
+    def run(self, wait: float) -> Iterator[tuple[Member, Finding]]:
         """Yields each neighbour once: when both ways are settled, or after `wait` seconds."""
-        end, pending = time.monotonic() + wait, self.roster.contacts()
+        end, pending = time.monotonic() + wait, self.member_list.contacts()
         with ThreadPoolExecutor(MAX_AT_ONCE) as pool:
             while pending:
                 list(pool.map(self._try, pending))
                 late = time.monotonic() >= end
                 for j in [j for j in pending if late or self._is_settled(j)]:
                     pending.remove(j)
-                    yield self.roster.members[j], self._finding(j)
+                    yield self.member_list.members[j], self._finding(j)
                 if pending:
                     time.sleep(RETRY_SECONDS)
 
@@ -69,7 +69,7 @@ class Survey:
     def _is_settled(self, peer: int) -> bool:
         """We stay until it has called, or its own check would find nobody here."""
         step = self._finding(peer).step
-        may_call = self._listener and self.roster.own.address and step in ("ok", "setting")
+        may_call = self._listener and self.member_list.own.address and step in ("ok", "setting")
         return step not in UNSETTLED and (peer in self._callers or not may_call)
 
     @property
@@ -77,7 +77,7 @@ class Survey:
         return bool(self._callers)
 
     def _answer(
-        self, entry: Entry, requests: Iterator[bytes], context: grpc.ServicerContext
+        self, entry: Member, requests: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
         if entry.revoked:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "revoked")

@@ -6,9 +6,9 @@ from contextlib import suppress
 from rich.filesize import decimal
 
 from peerfl.config import Config
-from peerfl.defense import needs
+from peerfl.defense import capabilities
 from peerfl.errors import InputError
-from peerfl.learning.flat import FlatModel
+from peerfl.learning.replica import Replica
 from peerfl.node.member import make_codec, make_rule
 from peerfl.topology import Topology
 
@@ -32,31 +32,33 @@ def models_pulled(config: Config) -> float:
     return min(degree, config.max_pulls or degree, config.budget or degree)
 
 
-def model_bytes(config: Config, flat: FlatModel) -> int:
+def model_bytes(config: Config, replica: Replica) -> int:
     """A whole model's worth on the wire."""
-    codec = make_codec(config, 0, flat)
+    codec = make_codec(config, 0, replica)
     return codec.nbytes(codec.whole)
 
 
-def received(config: Config, flat: FlatModel) -> int:
+def received(config: Config, replica: Replica) -> int:
     """If every neighbour passes."""
     sketch = 4 * config.sketch_size if make_rule(config).uses_sketches else 0
-    return round(models_pulled(config) * model_bytes(config, flat) + mean_degree(config) * sketch)
+    return round(
+        models_pulled(config) * model_bytes(config, replica) + mean_degree(config) * sketch
+    )
 
 
-def describe(config: Config, flat: FlatModel) -> Iterator[str]:
+def describe(config: Config, replica: Replica) -> Iterator[str]:
     """The run's traffic, then that of its counterpart with or without compression, if any."""
-    ours = received(config, flat)
+    ours = received(config, replica)
     yield f"at most {decimal(ours)} received by an average node in a round, {_seconds(ours)}"
     if config.budget or config.bits:
-        other = received(config.replace(**WHOLE), flat)
+        other = received(config.replace(**WHOLE), replica)
         yield f"whole models would take {decimal(other)}, {_seconds(other)}"
         return
     for option, changes in SAVINGS.items():
         with suppress(InputError, ValueError):
             lean = config.replace(**changes)
-            needs.check(make_rule(lean), lean)
-            if (other := received(lean, flat)) < ours:
+            capabilities.check(make_rule(lean), lean)
+            if (other := received(lean, replica)) < ours:
                 yield f"with {option} {decimal(other)}, {_seconds(other)}"
             return
 

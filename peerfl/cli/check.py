@@ -39,13 +39,13 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
     from peerfl.defense.backdoor.guard import gaps
     from peerfl.jobs import make_job
     from peerfl.learning.perturbed import PerturbedModel
-    from peerfl.node.advice import concerns
     from peerfl.node.machine import check_device
     from peerfl.node.preflight import preflight
+    from peerfl.node.warnings import setup_warnings
 
     check_device(config, 1)
     learner = preflight(make_job(config))
-    needs, parameters = estimate(config, learner), len(learner.flat.parameters)
+    needs, parameters = estimate(config, learner), len(learner.replica.parameters)
     train, test = len(learner.train_data), len(learner.test_data)
     click.echo(
         f"Model:   {parameters:,} trainable parameters, {decimal(needs.message)} on the wire"
@@ -53,10 +53,10 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
     click.echo(f"Data:    node {learner.rank} has {train:,} training and {test:,} test samples")
     click.echo(f"Graph:   {config.nodes} nodes, mean degree {needs.degree:.1f}")
     click.echo(f"Memory:  about {decimal(needs.memory)} a node, besides torch itself and the data")
-    click.echo("Traffic: " + "\n         ".join(traffic.describe(config, learner.flat)))
+    click.echo("Traffic: " + "\n         ".join(traffic.describe(config, learner.replica)))
     unguarded = gaps(PerturbedModel.of(learner)) if config.anti_backdoor else ()
-    for concern in (*concerns(config, parameters), *unguarded):
-        click.echo(f"Warning: {concern}")
+    for warning in (*setup_warnings(config, parameters), *unguarded):
+        click.echo(f"Warning: {warning}")
     click.echo("One batch passed through the model.")
     if config.members:
         del learner  # the handshake makes a model of its own
@@ -68,7 +68,7 @@ def _try_neighbours(config: "Config", wait: int) -> None:
 
     with closing(Survey(config)) as survey:
         listening, failed = _listen(survey), {}
-        for a, b in survey.roster.missing_edges():
+        for a, b in survey.member_list.missing_edges():
             click.echo(f"Warning: neither {a} nor {b} has an address, so they have no edge")
         for entry, (step, why) in survey.run(wait):
             if step == "ok":
@@ -91,7 +91,7 @@ def _try_neighbours(config: "Config", wait: int) -> None:
 def _listen(survey: "Survey") -> bool:
     from peerfl.network.addresses import format_address
 
-    own = survey.roster.own
+    own = survey.member_list.own
     if not survey.address:
         click.echo(f"We are {own}, and only dial out.")
         return False

@@ -13,6 +13,6 @@ import click
 @click.option("--force", is_flag=True, help="Export what would be refused as unsafe.")
 def export(run: Path, to: Path, rank: int | None, merge: bool, force: bool) -> None:
     """Write a run's model as a folder to ship."""
-    from peerfl.shipping.export import export
+    from peerfl.export.folder import export
 
     click.echo(f"Exported the model of node {export(run, to, rank, merge, force)} to {to}")

@@ -15,6 +15,6 @@ import click
 @click.option("--force", is_flag=True, help="Replace the file at --to, whatever it holds.")
 def predict(folder: Path, file: Path, to: Path, model: str | None, force: bool) -> None:
     """Apply an exported model to a table's rows."""
-    from peerfl.shipping.predict import predict
+    from peerfl.export.predict import predict
 
     click.echo(f"Wrote {predict(folder, file, to, model, force):,} predictions to {to}")

@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
     threshold: float | None = None
 
 
-class Work(NamedTuple):
+class TrainingStats(NamedTuple):
     """The training stats that a node reports. Nobody can check them, and 0 means unknown."""
 
     effort: float = 0.0  # the sum of its steps' learning rates, momentum included
@@ -65,8 +65,10 @@ class Context:
     sketch: CountSketch
     judge: Judge
     origin: Tensor | None = None  # the sketch of the shared initial weights, under --radius travel
-    work: Work = field(default_factory=Work)
-    reported: dict[int, Work] = field(default_factory=dict)  # the neighbours', if they are needed
+    work: TrainingStats = field(default_factory=TrainingStats)
+    reported: dict[int, TrainingStats] = field(
+        default_factory=dict
+    )  # the neighbours', if they are needed
     degree: int = 0  # the neighbours in this round's graph, whether or not they answer
     incomplete: set[int] = field(default_factory=set)  # those whose model arrived in part as noise
 
@@ -114,7 +116,7 @@ class Context:
 
     def step_ratio(self, rank: int, unknown: float = 1.0) -> float:
         """How many times longer than ours a neighbour's step may be, by its reported effort."""
-        ours, theirs = self.work.effort, self.reported.get(rank, Work()).effort
+        ours, theirs = self.work.effort, self.reported.get(rank, TrainingStats()).effort
         return min(max(theirs / ours, 1.0), MAX_RATIO) if ours and theirs else unknown
 
 
@@ -124,14 +126,14 @@ class Rule:
     Models are summed as they arrive, so memory does not grow with the degree.
     """
 
-    # What the rule needs, and which settings it can honour. `needs.check` reads these.
+    # What the rule needs, and which settings it can honour. `capabilities.check` reads these.
     uses_sketches = False
     needs_judge = False
     holds_all_models = False
     assumes_attackers = False  # whether it reads --assumed-byzantine
     chooses_on_sketches = False  # whether `fewest_models` counts sketches, not pulled models
     reads_reports = False  # whether it reads `context.reported` under any settings
-    honours: tuple[str, ...] = ()  # of `needs.OPTIONAL`
+    honours: tuple[str, ...] = ()  # of `capabilities.OPTIONAL`
     context: Context
 
     def __init__(self, config: Config) -> None:
@@ -238,7 +240,7 @@ class Rule:
         """For the round's record, if the rule keeps such a number."""
         return None
 
-    def concern(self, degree: int) -> str | None:
+    def warning(self, degree: int) -> str | None:
         """A warning if the rule's own condition fails with this many neighbours."""
         return None
 

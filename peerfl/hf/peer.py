@@ -71,7 +71,7 @@ class TrainerPeer(Peer):
         ours = {"seed": self.config.seed, "device": self.config.device, "batch_size": batch_size}
         config = Config.model_validate({**theirs, **ours})
         try:
-            learner = Learner(config, self.rank, self._flat, (samples, samples))
+            learner = Learner(config, self.rank, self._replica, (samples, samples))
         except InputError as error:
             self.close(linger=False)
             raise InputError(
@@ -121,8 +121,8 @@ class TrainerPeer(Peer):
 
     def state(self) -> dict[str, Tensor]:
         """What the Trainer's checkpoint lacks: the rule's memory, and any master weights."""
-        self._flat.read()
-        masters = {f"model/{name}" for name in self._flat.masters()}
+        self._replica.read()
+        masters = {f"model/{name}" for name in self._replica.masters()}
         state = self._member.state().items()
         return {k: v for k, v in state if k in masters or not k.startswith("model/")}
 

@@ -19,7 +19,7 @@ from peerfl.launch.directory import swap_entries
 from peerfl.network.addresses import (
     LOOPBACK,
     Address,
-    Place,
+    Endpoint,
     is_loopback,
     listen,
     parse_address,
@@ -64,7 +64,7 @@ def _gather_member(
     file: Path | None, options: Mapping[str, Any], given: dict[str, Any], defaults: dict[str, Any]
 ) -> Config:
     require("--members", "sites", "grpc")
-    from peerfl.network.members import Roster, read_members
+    from peerfl.network.members import MemberList, read_members
 
     path = Path(str(given["members"]))
     nodes = len(read_members(path))
@@ -76,9 +76,9 @@ def _gather_member(
         raise InputError("--members needs --key, this site's .key file from `peerfl keygen`")
     if config.listen:
         parse_address(config.listen, "--listen: ")
-    roster = Roster(config)
-    roster.check_connected()
-    return config.replace(rank=roster.rank, nodes=max(config.nodes, roster.rank + 1))
+    member_list = MemberList(config)
+    member_list.check_connected()
+    return config.replace(rank=member_list.rank, nodes=max(config.nodes, member_list.rank + 1))
 
 
 def _gather_fixed(
@@ -117,11 +117,11 @@ def _is_exposed(config: Config) -> bool:
     return local_nodes() < config.nodes
 
 
-def join(config: Config, ask: Callable[[Config, int, int], Directory] | None = None) -> Place:
+def join(config: Config, ask: Callable[[Config, int, int], Directory] | None = None) -> Endpoint:
     """`ask` stands in for `ask_torchrun`, for a caller that must not import torch."""
     out = Path("runs", Path(config.run_id).name) if config.run_id else new_out()
     if config.members and config.rank is not None:
-        return Place(config.rank, None, [], out, b"")
+        return Endpoint(config.rank, None, [], out, b"")
     exposed = _is_exposed(config)
     secret = read_secret(config, exposed)
     if config.peers and config.rank is not None:
@@ -131,23 +131,23 @@ def join(config: Config, ask: Callable[[Config, int, int], Directory] | None = N
             listener = listen(None if exposed else host, port, ipv6=":" in host)
         except InputError as error:
             raise InputError(f"{error}; does another node have --rank {config.rank}?") from None
-        return Place(config.rank, listener, addresses, out, secret)
+        return Endpoint(config.rank, listener, addresses, out, secret)
     rank = int(os.environ["RANK"])
     ipv6 = exposed and _route_to_master()[0] == socket.AF_INET6
     listener = listen(None if exposed else LOOPBACK, _first_port(), ipv6)
     port = listener.getsockname()[1]
     if launch := Launch.current():
         addresses = [(LOOPBACK, each) for each in launch.swap_ports(rank, config.nodes, port)]
-        return Place(rank, listener, addresses, new_out(), secret, launch.rendezvous)
-    return Place(rank, listener, *(ask or ask_torchrun)(config, rank, port), secret)
+        return Endpoint(rank, listener, addresses, new_out(), secret, launch.rendezvous)
+    return Endpoint(rank, listener, *(ask or ask_torchrun)(config, rank, port), secret)
 
 
-def share_of_host(config: Config, place: Place) -> tuple[int, int]:
+def share_of_host(config: Config, endpoint: Endpoint) -> tuple[int, int]:
     """How many nodes are on this host, and which of them this one is."""
     if "LOCAL_RANK" in os.environ or not config.peers:
         return local_nodes(), int(os.environ.get("LOCAL_RANK", 0))
-    hosts = [LOOPBACK if host in ("localhost", "::1") else host for host, _ in place.addresses]
-    return hosts.count(hosts[place.rank]), hosts[: place.rank].count(hosts[place.rank])
+    hosts = [LOOPBACK if host in ("localhost", "::1") else host for host, _ in endpoint.addresses]
+    return hosts.count(hosts[endpoint.rank]), hosts[: endpoint.rank].count(hosts[endpoint.rank])
 
 
 def _first_port() -> int:

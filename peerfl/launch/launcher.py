@@ -22,7 +22,7 @@ from peerfl.launch.control import Launch
 from peerfl.launch.joining import check_real
 from peerfl.launch.supervisor import describe_end, in_a_child, is_halted
 from peerfl.network.addresses import LOOPBACK, SECRET_VARIABLE
-from peerfl.results.entry import noting_a_stop, occupy
+from peerfl.results.entry import lock_run, noting_a_stop
 from peerfl.results.failures import record_failure
 from peerfl.results.folder import NodeFolder, check_free, prepare
 from peerfl.support import signals
@@ -52,7 +52,7 @@ def get_ready(config: Config) -> Iterator[Path]:
     check_device(config, config.nodes)
     config = pinned(config)
     in_a_child(try_once, config)
-    with occupy(config) as config:
+    with lock_run(config) as config:
         out = prepare(config, range(config.nodes))
         in_a_child(make_job(config).keep_schema, out)
         with noting_a_stop(NodeFolder.all_in(out)):

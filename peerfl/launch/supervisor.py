@@ -24,7 +24,7 @@ from peerfl.errors import InputError, PeerflError, Revoked, describe_bug
 from peerfl.launch import joining
 from peerfl.launch.control import Launch
 from peerfl.launch.stalls import Stall
-from peerfl.network.addresses import Place
+from peerfl.network.addresses import Endpoint
 from peerfl.results.entry import Refused, enter
 from peerfl.results.failures import read_failure, record_failure
 from peerfl.results.folder import NodeFolder
@@ -43,14 +43,14 @@ Hook = Callable[[NodeFolder], None]
 def supervise(config: Config, under_torchrun: bool, on_stop: Hook, on_poll: Hook) -> NodeFolder:
     """Runs one node until it has finished or is lost."""
     with signals.on_stop(signals.interrupt_once), ExitStack() as held:
-        place = joining.join(config, partial(in_a_child, joining.ask_torchrun))
-        config = config.replace(out=(config.out or place.out).absolute())
-        folder = NodeFolder(config.out or place.out, place.rank)
+        endpoint = joining.join(config, partial(in_a_child, joining.ask_torchrun))
+        config = config.replace(out=(config.out or endpoint.out).absolute())
+        folder = NodeFolder(config.out or endpoint.out, endpoint.rank)
         launch = Launch.current()  # which has made the folder ready, and speaks for all its nodes
         guest = held.enter_context(folder.claim(config.resume) if launch else enter(config, folder))
         try:
             on_poll(folder)
-            bad_setup = _run_with_restarts(config, place, folder, on_poll)
+            bad_setup = _run_with_restarts(config, endpoint, folder, on_poll)
         except KeyboardInterrupt:
             if launch:  # which knows whether the user stopped us, or torchrun did
                 raise
@@ -70,21 +70,23 @@ def supervise(config: Config, under_torchrun: bool, on_stop: Hook, on_poll: Hook
     return folder
 
 
-def _run_with_restarts(config: Config, place: Place, folder: NodeFolder, on_poll: Hook) -> bool:
+def _run_with_restarts(
+    config: Config, endpoint: Endpoint, folder: NodeFolder, on_poll: Hook
+) -> bool:
     """Whether the node's set-up was refused before its first round."""
     for restarts_left in reversed(range(config.restarts + 1)):
-        status = _run_child(config, place, folder, on_poll)
+        status = _run_child(config, endpoint, folder, on_poll)
         done = folder.finished and not (folder.error.exists() or folder.waiting.exists())
         if status == 0 or done:
             break
         if not folder.error.exists():
             record_failure(folder, PeerflError(f"the process {describe_end(status)}"))
-            log.warning(f"node {place.rank} {describe_end(status)}")
+            log.warning(f"node {endpoint.rank} {describe_end(status)}")
         if status == InputError.exit_status and not folder.recorded_bytes:
             return True
         if status in (None, _REVOKED) or not restarts_left:
             break
-        log.warning(f"node {place.rank}: restarting from its last checkpoint")
+        log.warning(f"node {endpoint.rank}: restarting from its last checkpoint")
         folder.error.unlink(missing_ok=True)
         config = config.replace(resume=True)
     return False
@@ -105,10 +107,10 @@ def in_a_child(function: Callable[..., Any], *arguments: object) -> Any:
         raise PeerflError("the process that sets up the run was killed; is memory short?") from None
 
 
-def _run_child(config: Config, place: Place, folder: NodeFolder, on_poll: Hook) -> int | None:
+def _run_child(config: Config, endpoint: Endpoint, folder: NodeFolder, on_poll: Hook) -> int | None:
     """The child's exit status, or None if it had to be given up."""
     heartbeat.share()
-    child = _FORK.Process(target=_child, args=(config, place, folder))
+    child = _FORK.Process(target=_child, args=(config, endpoint, folder))
     child.start()
     try:
         write_atomically(folder.pid, f"{child.pid}\n")
@@ -166,7 +168,7 @@ def is_halted(pid: int | None) -> bool:
     return False
 
 
-def _child(config: Config, place: Place, folder: NodeFolder) -> None:
+def _child(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor decides
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signals.interrupt_once if config.members else signal.SIG_DFL)
@@ -175,7 +177,7 @@ def _child(config: Config, place: Place, folder: NodeFolder) -> None:
     try:
         from peerfl.launch.worker import work
 
-        work(config, place, folder)
+        work(config, endpoint, folder)
     except BaseException as error:
         if config.members and isinstance(error, KeyboardInterrupt):
             os._exit(_STOPPED)

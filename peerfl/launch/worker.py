@@ -5,37 +5,37 @@ from functools import partial
 
 from peerfl.config import Config
 from peerfl.data.checksum import DataChecksum
-from peerfl.defense import needs
+from peerfl.defense import capabilities
 from peerfl.jobs import make_job
 from peerfl.launch.control import Launch
 from peerfl.launch.joining import share_of_host
-from peerfl.learning.flat import make_flat
-from peerfl.network.addresses import Place
-from peerfl.network.transport import Transport, carry_out, connect, rejoin, skip_if_behind
+from peerfl.learning.replica import make_replica
+from peerfl.network.addresses import Endpoint
+from peerfl.network.transport import Transport, connect, rejoin, run_exchange, skip_if_behind
 from peerfl.node import machine
-from peerfl.node.advice import announce, announce_gaps
 from peerfl.node.member import make_rule
 from peerfl.node.node import Node, resume_together
-from peerfl.results.entry import carry_on
+from peerfl.node.warnings import announce, announce_gaps
+from peerfl.results.entry import store_resumed_settings
 from peerfl.results.folder import NodeFolder, extended_nodes
 from peerfl.results.store import NodeStore
 from peerfl.support import heartbeat, plugins
 
 
-def work(config: Config, place: Place, folder: NodeFolder) -> None:
-    device, rank = machine.claim(config, *share_of_host(config, place)), place.rank
+def work(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
+    device, rank = machine.claim(config, *share_of_host(config, endpoint)), endpoint.rank
     job = make_job(config)
-    flat = make_flat(config, job.model(rank), device)
-    needs.check(make_rule(config), config)
+    replica = make_replica(config, job.model(rank), device)
+    capabilities.check(make_rule(config), config)
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"  # a host's nodes share one terminal
     if speaks:
-        announce(config, len(flat.parameters), folder)
+        announce(config, len(replica.parameters), folder)
     store = NodeStore(config, folder, durable=True)
     is_done = config.resume and _has_no_round_left(store)
     # Linked before the data loads, so that the neighbours know a slow start from a death.
-    transport, topology = connect(config, place, flat, folder, is_done)
+    transport, topology = connect(config, endpoint, replica, folder, is_done)
     try:
-        node = Node(config, rank, flat, job.shards([rank])[0], topology, store)
+        node = Node(config, rank, replica, job.shards([rank])[0], topology, store)
         if speaks:
             announce_gaps(node.perturbed, folder)
         job.keep_schema(folder.path.parent)
@@ -60,7 +60,7 @@ def live(node: Node, transport: Transport) -> None:
     data.check([folder])
     agree = partial(rejoin, config, transport, folder)
     first = resume_together([node], agree) if config.resume else transport.starting_round(0)
-    carry_on(config, folder)
+    store_resumed_settings(config, folder)
     data.note([folder])
     for round in range(first, config.total_rounds):
         heartbeat.beat()
@@ -70,7 +70,7 @@ def live(node: Node, transport: Transport) -> None:
             node.skip(round)
             continue
         exchange = node.train(round)
-        carry_out(exchange, transport)
+        run_exchange(exchange, transport)
         node.finish(exchange)
     else:
         node.export()

@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy
 from peerfl.data.samples import Batch
 from peerfl.errors import InputError
 from peerfl.learning.evaluation import mean_loss
-from peerfl.learning.flat import as_real
 from peerfl.learning.learner import Learner
 from peerfl.learning.outputs import Classes, NextToken
+from peerfl.learning.replica import as_real
 from peerfl.learning.seeding import seeded
 from peerfl.support.randomness import generator
 
@@ -79,7 +79,7 @@ class DataJudge:
         if isinstance(output_type := self.task.output_type, Classes):
             return output_type.count
         batch, _ = self._sample(self.config.batch_size)[0]
-        with self.learner.flat.trying(self.learner.flat.parameters), torch.no_grad():
+        with self.learner.replica.trying(self.learner.replica.parameters), torch.no_grad():
             outputs = self.task.run(*batch)[0]
         if not isinstance(outputs, Tensor) or outputs.dim() < 2:
             raise InputError("the attack asks for the number of classes, and the model has none")
@@ -91,7 +91,7 @@ class DataJudge:
     @torch.no_grad()
     def _loss(self, parameters: Tensor, sample: Sample) -> float:
         losses = []
-        with self.learner.flat.trying(parameters):
+        with self.learner.replica.trying(parameters):
             for (inputs, targets), examples in sample:
                 outputs, loss = self.task.run(inputs, targets)
                 terms = self.task.output_type.terms(outputs, targets)
@@ -107,7 +107,7 @@ class DataJudge:
         A model first learns which classes are common, which raises its balanced loss. Judged by
         that loss, an attacker who undoes this learning would seem the best of neighbours.
         """
-        classes, own = self.task.output_type, self.learner.flat.parameters
+        classes, own = self.task.output_type, self.learner.replica.parameters
         if isinstance(classes, Classes) and classes.one_per_example:
             if self._beats_chance is None:
                 loss = self._balanced_entropy(own, classes)
@@ -121,18 +121,18 @@ class DataJudge:
     @torch.no_grad()
     def _balanced_entropy(self, parameters: Tensor, classes: Classes) -> float:
         sample = self._stratified_sample()
-        with self.learner.flat.trying(parameters):
+        with self.learner.replica.trying(parameters):
             rows = [classes.rows(self.task.run(x, y)[0], y) for (x, y), _ in sample]
         scores, labels = map(torch.cat, zip(*rows, strict=True))
         weights = 1 / torch.bincount(labels, minlength=classes.count).clamp(min=1)
         return float(cross_entropy(scores.float(), labels, weight=weights))
 
     def gradient(self, parameters: Tensor) -> Tensor:
-        flat, sample = self.learner.flat, self._sample(self._size)
-        tensors, total = list(flat.trainable.values()), sum(examples for _, examples in sample)
+        replica, sample = self.learner.replica, self._sample(self._size)
+        tensors, total = list(replica.trainable.values()), sum(examples for _, examples in sample)
         gradient = torch.zeros_like(parameters)
         views = gradient.split([as_real(tensor).numel() for tensor in tensors])
-        with flat.trying(parameters), torch.enable_grad(), without_cudnn():
+        with replica.trying(parameters), torch.enable_grad(), without_cudnn():
             for batch, examples in sample:
                 loss = self.task.run(*batch)[1]
                 parts = torch.autograd.grad(loss, tensors, materialize_grads=True)

@@ -14,8 +14,8 @@ from peerfl.config import Config
 from peerfl.data.samples import Batch, Fields, Samples, Shard, StreamSamples
 from peerfl.errors import InputError
 from peerfl.learning import optimizers
-from peerfl.learning.flat import FlatModel
 from peerfl.learning.outputs import Classes, NextToken
+from peerfl.learning.replica import Replica
 from peerfl.learning.seeding import seeded
 from peerfl.learning.task import blaming, make_task
 from peerfl.support import heartbeat
@@ -33,14 +33,14 @@ def _input_dtype(module: nn.Module) -> torch.dtype:
 
 
 class Learner:
-    def __init__(self, config: Config, rank: int, flat: FlatModel, shard: Shard) -> None:
-        self.config, self.rank, self.flat, self.module = config, rank, flat, flat.module
+    def __init__(self, config: Config, rank: int, replica: Replica, shard: Shard) -> None:
+        self.config, self.rank, self.replica, self.module = config, rank, replica, replica.module
         self.train_data, self.test_data = shard
         self.steps = self.last_steps = 0  # in all rounds, and in the last that trained
         self._parameters = [each for each in self.module.parameters() if each.requires_grad]
         self._dtype = _input_dtype(self.module)
         self._optimizer: Any = None
-        with seeded(config, "task"), flat.trying(flat.parameters), torch.no_grad():
+        with seeded(config, "task"), replica.trying(replica.parameters), torch.no_grad():
             first = self.batch(self.train_data, np.arange(FIRST_BATCH) % len(self.train_data))
             self.task = make_task(config, self.module, *first)
             if config.metrics:
@@ -67,7 +67,7 @@ class Learner:
         heartbeat.beat()
         with blaming(self.config):
             inputs, targets = data.batch(indices)
-        device = self.flat.vector.device
+        device = self.replica.vector.device
 
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device, self._dtype if tensor.is_floating_point() else None)

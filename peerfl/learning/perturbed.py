@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from peerfl.errors import InputError
 from peerfl.learning.calling import caller, map_tensors
-from peerfl.learning.flat import FlatModel, as_real
 from peerfl.learning.judge import without_cudnn
 from peerfl.learning.learner import Learner
 from peerfl.learning.outputs import Binary, Classes, OutputType
+from peerfl.learning.replica import Replica, as_real
 from peerfl.learning.seeding import seeded
 from peerfl.support.randomness import generator
 
@@ -37,13 +37,13 @@ NOTHING_TO_SEARCH = (
 
 class PerturbedModel:
     def __init__(
-        self, flat: FlatModel, call: Callable[[Any], Any], inputs: Any, batch_size: int
+        self, replica: Replica, call: Callable[[Any], Any], inputs: Any, batch_size: int
     ) -> None:
         """`call` gives the scores for a batch such as `inputs`, of at most about `batch_size`."""
-        self.flat, self._call, self._inputs, self.batch_size = flat, call, inputs, batch_size
+        self.replica, self._call, self._inputs, self.batch_size = replica, call, inputs, batch_size
         tensors = _tensors(inputs)
         continuous = [each for each in tensors if each.is_floating_point()]
-        tables = [each for each in flat.module.modules() if isinstance(each, nn.Embedding)]
+        tables = [each for each in replica.module.modules() if isinstance(each, nn.Embedding)]
         self._input: Tensor | None = None
         self.embedding: nn.Embedding | None = None
         if continuous:
@@ -69,19 +69,19 @@ class PerturbedModel:
             numbers = sum(map(Tensor.numel, _tensors(learner.batch(data, order[:1])[0])))
             size = min(SAMPLE, max(SMALLEST_SAMPLE, SAMPLE_NUMBERS // max(numbers, 1)))
             inputs = learner.batch(data, order[:size])[0]
-            return cls(learner.flat, task.outputs, inputs, config.eval_batch_size)
+            return cls(learner.replica, task.outputs, inputs, config.eval_batch_size)
 
     @classmethod
-    def on(cls, flat: FlatModel, inputs: Any) -> Self:
+    def on(cls, replica: Replica, inputs: Any) -> Self:
         """On one batch of the user's, which is taken to fit in memory."""
-        forward = caller(flat.module, inputs)
+        forward = caller(replica.module, inputs)
 
         def call(inputs: Any) -> Any:
             outputs = forward(inputs)
             return outputs.get("logits") if isinstance(outputs, Mapping) else outputs
 
-        kept = map_tensors(lambda each: each.detach().to(flat.vector.device, copy=True), inputs)
-        return cls(flat, call, kept, max(map(len, _tensors(kept)), default=1))
+        kept = map_tensors(lambda each: each.detach().to(replica.vector.device, copy=True), inputs)
+        return cls(replica, call, kept, max(map(len, _tensors(kept)), default=1))
 
     @torch.no_grad()
     def _token_table(self, tables: list[nn.Embedding]) -> nn.Embedding:
@@ -91,7 +91,7 @@ class PerturbedModel:
         def note(table: nn.Module, tokens: Any, embedded: Tensor) -> None:
             (called if len(embedded) == count else unfit).add(table)
 
-        with ExitStack() as hooks, self.flat.trying(self.flat.parameters):
+        with ExitStack() as hooks, self.replica.trying(self.replica.parameters):
             for table in tables:
                 hooks.enter_context(table.register_forward_hook(note))
             for count in (2, 3):  # a text's length can equal only one of them
@@ -110,7 +110,7 @@ class PerturbedModel:
         """The number of classes. Also settles whether the scores are probabilities."""
         rows = torch.arange(min(self.size, self.batch_size))
         pattern = torch.zeros_like(self.features[:1], dtype=torch.float32).requires_grad_()
-        trying = self.flat.trying(self.flat.parameters)
+        trying = self.replica.trying(self.replica.parameters)
         with trying, without_cudnn(), torch.enable_grad(), self._adding(rows, pattern) as inputs:
             versions = [each._version for each in _tensors(inputs)]
             outputs = self._call(inputs)
@@ -172,7 +172,7 @@ class PerturbedModel:
 
     def weight_gradient(self, value: Tensor) -> Tensor:
         """Of a function of `present_scores`, as a flat vector."""
-        tensors = list(self.flat.trainable.values())
+        tensors = list(self.replica.trainable.values())
         parts = torch.autograd.grad(value, tensors, materialize_grads=True)
         return torch.cat([as_real(part.to_dense()).flatten().float() for part in parts])
 
@@ -188,7 +188,7 @@ class PerturbedModel:
             outputs = []
             with self._adding(rows, part) as inputs:
                 for parameters in models:
-                    with self.flat.trying(parameters):
+                    with self.replica.trying(parameters):
                         outputs.append(self._call(self._spare(inputs)))
             parts.append(self._log_odds(torch.stack(outputs), len(models), len(part), len(rows)))
         return torch.cat(parts, dim=1)
@@ -210,7 +210,7 @@ class PerturbedModel:
             odds, slopes = [], []
             with self._adding(rows, part) as inputs, without_cudnn():
                 for parameters in models:
-                    with self.flat.trying(parameters):
+                    with self.replica.trying(parameters):
                         each = self._log_odds(self._call(self._spare(inputs)), len(part), len(rows))
                         slopes.append(torch.autograd.grad(each, part, aim, retain_graph=True)[0])
                     odds.append(each.detach())

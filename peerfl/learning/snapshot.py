@@ -6,41 +6,41 @@ import torch
 from torch import Tensor
 
 from peerfl.errors import InputError
-from peerfl.learning.flat import FlatModel, as_real
+from peerfl.learning.replica import Replica, as_real
 
 
 class Snapshot:
-    def __init__(self, flat: FlatModel) -> None:
-        self.flat, self.vector = flat, torch.empty_like(flat.vector)
+    def __init__(self, replica: Replica) -> None:
+        self.replica, self.vector = replica, torch.empty_like(replica.vector)
         self.take()
 
     def take(self) -> None:
-        self.flat.read()
-        self.vector.copy_(self.flat.vector)
+        self.replica.read()
+        self.vector.copy_(self.replica.vector)
         self._personal = {name: tensor.clone() for name, tensor in self._live_personal().items()}
         self._frozen = self._frozen_sums()
 
     def _live_personal(self) -> dict[str, Tensor]:
-        module, names = self.flat.module, self.flat.personal
+        module, names = self.replica.module, self.replica.personal
         named = [*module.named_parameters(), *module.named_buffers()] if names else []
         return {name: tensor.detach() for name, tensor in named if name in names}
 
     def _frozen_sums(self) -> dict[str, float]:
-        frozen = self.flat.shared_parameters(trainable=False)
-        names = frozen.keys() - self.flat.trainable.keys()
+        frozen = self.replica.shared_parameters(trainable=False)
+        names = frozen.keys() - self.replica.trainable.keys()
         return {name: _sum(frozen[name]) for name in names}
 
     def is_finite(self) -> bool:
         """Whether training has kept the model finite."""
-        vector = self.flat.vector
+        vector = self.replica.vector
         return math.isfinite(torch.dot(vector, vector)) and all(
             tensor.isfinite().all() or not self._personal[name].isfinite().all()
             for name, tensor in self._live_personal().items()
         )
 
     def restore(self) -> None:
-        self.flat.vector.copy_(self.vector)
-        self.flat.write()
+        self.replica.vector.copy_(self.vector)
+        self.replica.write()
         for name, tensor in self._live_personal().items():
             tensor.resize_as_(self._personal[name]).copy_(self._personal[name])
 
@@ -49,35 +49,38 @@ class Snapshot:
 
         A parameter that trains without being exchanged is refused.
         """
-        flat, sums = self.flat, self._frozen_sums()
+        replica, sums = self.replica, self._frozen_sums()
         changed = [name for name in sorted(sums) if sums[name] != self._frozen.get(name)]
-        frozen = flat.shared_parameters(trainable=False)
-        trained = flat.shared_parameters(trainable=True)
+        frozen = replica.shared_parameters(trainable=False)
+        trained = replica.shared_parameters(trainable=True)
         trained |= {name: frozen[name] for name in changed if frozen[name].grad is not None}
         for name, parameter in trained.items():
-            if parameter is not flat.trainable.get(name):
+            if parameter is not replica.trainable.get(name):
                 raise InputError(
                     f"{name} trains, but it was frozen or absent when this node joined, so it is "
                     "never exchanged. Let it require gradients before joining (you may freeze it "
                     "again afterwards), or keep it local with --personal"
                 )
-        if flat.buffer_sizes.keys() - flat.trained_buffers:
+        if replica.buffer_sizes.keys() - replica.trained_buffers:
             self._note_trained_buffers()
         return changed
 
     def _note_trained_buffers(self) -> None:
-        flat, sizes = self.flat, list(self.flat.buffer_sizes.values())
-        before, after = self.vector[len(flat.parameters) :].split(sizes), flat.buffers.split(sizes)
+        replica, sizes = self.replica, list(self.replica.buffer_sizes.values())
+        before, after = (
+            self.vector[len(replica.parameters) :].split(sizes),
+            replica.buffers.split(sizes),
+        )
         # A normalisation layer in training mode counts even if it has yet to see a batch.
         tracking = {
             path
-            for path, part in flat.module.named_modules()
+            for path, part in replica.module.named_modules()
             if part.training and getattr(part, "track_running_stats", False)
         }
-        for name, old, new in zip(flat.buffer_sizes, before, after, strict=True):
+        for name, old, new in zip(replica.buffer_sizes, before, after, strict=True):
             owner, _, leaf = name.rpartition(".")
             if (owner in tracking and leaf.startswith("running_")) or not torch.equal(old, new):
-                flat.trained_buffers.add(name)
+                replica.trained_buffers.add(name)
 
 
 def _sum(tensor: Tensor) -> float:

@@ -18,7 +18,7 @@ HEADINGS = ("rank", "host", "hostname", "address", "peer", "port", "host:port")
 
 
 @dataclass(frozen=True)
-class Place:
+class Endpoint:
     rank: int
     listener: socket.socket | None  # gRPC opens its own
     addresses: list[Address]

@@ -20,7 +20,7 @@ from peerfl.network import keys
 from peerfl.support.files import parse_yaml
 
 if TYPE_CHECKING:
-    from peerfl.network.members import Entry
+    from peerfl.network.members import Member
 
 BOOLEAN = TypeAdapter(bool)
 FIELDS = ("name", "certificate", "address", "revoked")
@@ -52,7 +52,7 @@ class ShutOut(NamedTuple):
     suspended: frozenset[int]
 
 
-def shut_out(path: Path, text: str, members: Sequence["Entry"]) -> ShutOut:
+def shut_out(path: Path, text: str, members: Sequence["Member"]) -> ShutOut:
     """The ranks that the text of a rejected file does not let in."""
     everyone = {each.rank for each in members}
     listed, revoked, doubted = set[int](), set[int](), set[int]()
@@ -112,7 +112,7 @@ def _respelt(row: Row) -> Row:
     return respelt if len(respelt) == len(row) else row
 
 
-def _owners(row: Row, folder: Path, members: Sequence["Entry"]) -> set[int]:
+def _owners(row: Row, folder: Path, members: Sequence["Member"]) -> set[int]:
     with suppress(InputError):
         certificate = certificate_of(row, folder)
         return {each.rank for each in members if each.certificate == certificate}

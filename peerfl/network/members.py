@@ -35,7 +35,7 @@ _parse_yaml = lru_cache(maxsize=1)(parse_yaml)  # a running node keeps reading t
 
 
 @dataclass(frozen=True)
-class Entry:
+class Member:
     rank: int
     name: str
     certificate: x509.Certificate
@@ -50,11 +50,11 @@ class Entry:
         return keys.digest(self.certificate).hex()
 
 
-def read_members(path: Path) -> list[Entry]:
+def read_members(path: Path) -> list[Member]:
     return _parse_members(path, read_text(path, MAX_YAML_BYTES))
 
 
-def _parse_members(path: Path, text: str) -> list[Entry]:
+def _parse_members(path: Path, text: str) -> list[Member]:
     content = _parse_yaml(path, text)
     for key in content.keys() - {"members"}:
         raise InputError(f"{getattr(key, 'where', path)}: {unknown('key', key, ['members'])}")
@@ -63,8 +63,8 @@ def _parse_members(path: Path, text: str) -> list[Entry]:
         raise InputError(f"{path} lists no members; expected `members:` and a line for each")
     if len(rows) > MAX_NODES:
         raise InputError(f"{path}: a run has at most {MAX_NODES} members")
-    members: list[Entry] = []
-    owners: dict[tuple[str, object], Entry] = {}
+    members: list[Member] = []
+    owners: dict[tuple[str, object], Member] = {}
     for rank, row in enumerate(rows):
         where = f"{path}, entry {rank + 1}"
         if not (row and isinstance(row, dict)):
@@ -77,7 +77,7 @@ def _parse_members(path: Path, text: str) -> list[Entry]:
     return members
 
 
-def _entry(rank: int, row: Row, folder: Path) -> Entry:
+def _entry(rank: int, row: Row, folder: Path) -> Member:
     for key, value in row.items():
         if key not in FIELDS:
             raise InputError(unknown("key", key, FIELDS))
@@ -89,10 +89,10 @@ def _entry(rank: int, row: Row, folder: Path) -> Entry:
     if len(name) > 64 or not name.isprintable():
         raise InputError("a name is up to 64 printable characters")
     revoked, pinned = is_revoked(row), certificate_of(row, folder)
-    return Entry(rank, name, pinned, parse_address(address) if address else None, revoked)
+    return Member(rank, name, pinned, parse_address(address) if address else None, revoked)
 
 
-def _check_distinct(entry: Entry, owners: dict[tuple[str, object], Entry]) -> None:
+def _check_distinct(entry: Member, owners: dict[tuple[str, object], Member]) -> None:
     marks = {
         "name": entry.name.casefold(),
         "key": entry.certificate.public_key().public_numbers(),  # type: ignore[union-attr]
@@ -105,14 +105,14 @@ def _check_distinct(entry: Entry, owners: dict[tuple[str, object], Entry]) -> No
             raise InputError(f"{entry} has the same {what} as {owner}")
 
 
-def possible_edges(members: list[Entry]) -> np.ndarray:
+def possible_edges(members: list[Member]) -> np.ndarray:
     """The pairs that could be linked: neither is revoked, and one at least has an address."""
     active = np.array([not each.revoked for each in members])
     listens = np.array([each.address is not None for each in members])
     return np.outer(active, active) & (listens[:, None] | listens)
 
 
-class Roster:
+class MemberList:
     """The members as this node last read them, with its key and the graph that they make.
 
     A suspended member is nobody's neighbour in any round, but is still a contact. Given the node's
@@ -132,7 +132,7 @@ class Roster:
         if config.rank not in (None, own.rank):
             raise InputError(f"--rank is {config.rank}, but --key belongs to {own}")
         self.rank, self.topology = own.rank, OpenTopology.of(config)
-        self.members: list[Entry] = []
+        self.members: list[Member] = []
         self.suspended: frozenset[int] = frozenset()
         self._adopt(_revoking(members, revoked_before(config, members, own)), self.suspended)
         self.check_own_entry()
@@ -145,7 +145,7 @@ class Roster:
         self.membership = Membership(members=[], rejected=False, fault=fault)
 
     @property
-    def own(self) -> Entry:
+    def own(self) -> Member:
         return self.members[self.rank]
 
     def contacts(self) -> list[int]:
@@ -158,7 +158,7 @@ class Roster:
         if (end := self.own.certificate.not_valid_after_utc) < datetime.datetime.now(datetime.UTC):
             raise InputError(f"the certificate of {self.own} expired on {end:%Y-%m-%d}")
 
-    def missing_edges(self) -> list[tuple[Entry, Entry]]:
+    def missing_edges(self) -> list[tuple[Member, Member]]:
         """The graph's edges between two members without an address, which cannot be linked."""
         hidden = [each for each in self.members if not (each.address or each.revoked)]
         pairs = ((a, b) for a in hidden for b in hidden if a.rank < b.rank)
@@ -213,7 +213,7 @@ class Roster:
         self._record(fault, tell)
         return self.members != before
 
-    def _as_update(self, members: list[Entry]) -> list[Entry]:
+    def _as_update(self, members: list[Member]) -> list[Member]:
         for old in self.members:
             if old.rank >= len(members) or members[old.rank].certificate != old.certificate:
                 raise InputError(
@@ -223,7 +223,7 @@ class Roster:
         # A file that is cut off before its last line must not let a member back in.
         return _revoking(members, {old.rank for old in self.members if old.revoked})
 
-    def _adopt(self, members: list[Entry], suspended: frozenset[int]) -> None:
+    def _adopt(self, members: list[Member], suspended: frozenset[int]) -> None:
         if (members, suspended) == (self.members, self.suspended):
             return
         edges = possible_edges(members)
@@ -259,5 +259,5 @@ class Roster:
                 self._written = now
 
 
-def _revoking(members: list[Entry], ranks: Set[int]) -> list[Entry]:
+def _revoking(members: list[Member], ranks: Set[int]) -> list[Member]:
     return [replace(each, revoked=True) if each.rank in ranks else each for each in members]

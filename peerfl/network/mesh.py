@@ -29,8 +29,8 @@ from peerfl.network.presence import (
     left_behind,
     stage_of,
 )
+from peerfl.network.step import Step
 from peerfl.protocol.exchange import Exchange
-from peerfl.protocol.step import Step
 from peerfl.support import heartbeat
 
 log = logging.getLogger("peerfl")
@@ -60,7 +60,7 @@ class Mesh:
         self._under_way: Exchange | None = None
         self._buffers = Buffers()
         self._watchdog = clock.Thread(target=self._watch, daemon=True)
-        channel.start(self._serve, self.pass_over)
+        channel.start(self._serve, self.stop_waiting_for)
         self._watchdog.start()
 
     def starting_round(self, ours: int) -> int:
@@ -98,7 +98,7 @@ class Mesh:
         """The neighbours that take part in this round, and are still linked."""
         return [j for j, link in self._met.items() if not link.closed]
 
-    def meet(self, round: int, neighbours: list[int]) -> None:
+    def rendezvous(self, round: int, neighbours: list[int]) -> None:
         with self._changed:
             self._expecting = True
             self._announce(stage_of(round, MEETING))
@@ -147,7 +147,7 @@ class Mesh:
         self._under_way = exchange
         return iter(())
 
-    def carry(self, step: Step) -> None:
+    def send_and_receive(self, step: Step) -> None:
         links = {j: link for j, link in self._met.items() if not link.closed}
         distinct = {id(tensor): tensor for tensor in step.outgoing.values()}
         staged = {key: tensor.cpu() for key, tensor in distinct.items()}
@@ -251,7 +251,7 @@ class Mesh:
                 self._heard.discard(peer)
             self._changed.notify()
 
-    def pass_over(self, peer: int, reason: str) -> None:
+    def stop_waiting_for(self, peer: int, reason: str) -> None:
         """Stops waiting for a neighbour until it is linked."""
         with self._changed:
             if peer in self._presence and peer not in self._links:

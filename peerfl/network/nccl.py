@@ -16,11 +16,11 @@ import torch.distributed as dist
 
 from peerfl.config import Config
 from peerfl.errors import InputError
-from peerfl.network.addresses import Place
-from peerfl.network.lifeline import Lifeline
+from peerfl.network.addresses import Endpoint
+from peerfl.network.heartbeat_ring import HeartbeatRing
 from peerfl.network.parameters import Parameters
+from peerfl.network.step import Step
 from peerfl.protocol.exchange import Exchange
-from peerfl.protocol.step import Step
 
 log = logging.getLogger("peerfl")
 
@@ -35,22 +35,22 @@ class Batched:
     def __init__(
         self,
         backend: str,
-        place: Place,
+        endpoint: Endpoint,
         config: Config,
         parameters: Parameters,
         device: torch.device,
     ) -> None:
-        rank = place.rank
+        rank = endpoint.rank
         self.rank, self.device = rank, device
         timeout = timedelta(seconds=config.max_wait)
         if device.type == "cuda":
             torch.cuda.set_device(device)  # or NCCL puts every rank's buffers on GPU 0
         self._owns_world = not dist.is_initialized()
         if self._owns_world:
-            url, store = urlparse(place.rendezvous), None
+            url, store = urlparse(endpoint.rendezvous), None
             if url.scheme == "file":  # torch would take a path with a space in it as quoted
                 store = dist.FileStore(unquote(url.path), config.nodes)
-            method = None if store else place.rendezvous
+            method = None if store else endpoint.rendezvous
             dist.init_process_group(backend, method, timeout, config.nodes, rank, store)
         self._group = dist.new_group(backend=backend, timeout=timeout)
         # This also makes NCCL's communicator, which a batch between a few ranks cannot.
@@ -60,10 +60,10 @@ class Batched:
         for peer, theirs in enumerate(everyone):
             if difference := parameters.difference(bytes(theirs.tolist())):
                 raise InputError(f"node {rank}: refused node {peer}: {difference}")
-        self._lifeline = None
+        self._heartbeat_ring = None
         try:
-            if len(place.addresses) > 1:
-                self._lifeline = Lifeline(config, place, self._abandon)
+            if len(endpoint.addresses) > 1:
+                self._heartbeat_ring = HeartbeatRing(config, endpoint, self._abandon)
         except OSError as error:
             log.warning(
                 f"node {rank}: cannot reach the next node's port ({error}), so a lost node "
@@ -86,13 +86,13 @@ class Batched:
     def should_skip(self, round: int, neighbours: list[int]) -> bool:
         return False
 
-    def meet(self, round: int, neighbours: list[int]) -> None:
+    def rendezvous(self, round: int, neighbours: list[int]) -> None:
         pass
 
     def prelude(self, exchange: Exchange) -> Iterator[Step]:
         return iter(())
 
-    def carry(self, step: Step) -> None:
+    def send_and_receive(self, step: Step) -> None:
         buffers = {
             j: torch.empty(step.size_from(j), dtype=step.dtype, device=self.device)
             for j in step.incoming
@@ -116,7 +116,7 @@ class Batched:
     def close(self, linger: bool) -> None:
         if linger:
             dist.barrier(self._group)
-        if self._lifeline:
-            self._lifeline.close(orderly=linger)
+        if self._heartbeat_ring:
+            self._heartbeat_ring.close(orderly=linger)
         if linger:
             dist.destroy_process_group(None if self._owns_world else self._group)

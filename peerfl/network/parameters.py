@@ -15,7 +15,7 @@ from peerfl.config.options import in_scope
 from peerfl.config.scopes import HANDSHAKE
 from peerfl.config.settings import flag
 from peerfl.data.files.cells import key
-from peerfl.defense import needs
+from peerfl.defense import capabilities
 from peerfl.jobs import make_job
 from peerfl.jobs.base import FOLDER
 from peerfl.learning.pretrained import pretrained_parameters
@@ -24,7 +24,7 @@ from peerfl.node.member import make_rule
 from peerfl.topology import Topology
 
 if TYPE_CHECKING:
-    from peerfl.learning.flat import FlatModel
+    from peerfl.learning.replica import Replica
 
 SETTINGS = in_scope(HANDSHAKE)
 GRAPH, SHAPES, INITIAL, FROZEN = "topology", "model shapes", "initial weights", "frozen weights"
@@ -44,22 +44,22 @@ class Parameters:
     base: str | None = None  # the --model, if that is a pretrained one
 
     @staticmethod
-    def of(config: Config, flat: "FlatModel", topology: Topology) -> "Parameters":
+    def of(config: Config, replica: "Replica", topology: Topology) -> "Parameters":
         job = make_job(config).digest()
         values = {name: getattr(config, name) for name in SETTINGS} | {
             "rule": Path(config.rule).name,  # a user's file may lie elsewhere on each host
             "horizon": config.decay_rounds,
-            "radius": "travel" if needs.caps_radius(make_rule(config), config) else "norm",
+            "radius": "travel" if capabilities.caps_radius(make_rule(config), config) else "norm",
             "pull_budget": "set" if config.budget else "unset",  # each node may have its own
             "wire_bits": config.bits,
             GRAPH: (hashlib.sha256(topology.links.tobytes()).digest(), topology.probability),
-            SHAPES: flat.shapes(),
+            SHAPES: replica.shapes(),
             SCHEMA: job.schema,
             CLASSES: ",".join(map(key, job.classes)),
             TOKENIZER: job.tokenizer,
             REVISION: job.revision,
         }
-        return Parameters(values, _fingerprints(config, flat), job.revision and config.model)
+        return Parameters(values, _fingerprints(config, replica), job.revision and config.model)
 
     def digests(self) -> bytes:
         """What we tell another node, in `SIZE` bytes."""
@@ -107,13 +107,13 @@ def _digest(value: object) -> bytes:
     return hashlib.sha256(repr(value).encode()).digest()[:DIGEST_SIZE]
 
 
-def _fingerprints(config: Config, flat: "FlatModel") -> dict[str, bytes]:
+def _fingerprints(config: Config, replica: "Replica") -> dict[str, bytes]:
     """`--init independent` frees only the weights that are both random and trained."""
-    loaded = set(map(id, pretrained_parameters(flat.module)))
+    loaded = set(map(id, pretrained_parameters(replica.module)))
     groups: dict[str, list[Tensor]] = {}
-    for name, parameter in flat.module.named_parameters():
+    for name, parameter in replica.module.named_parameters():
         # peft keeps an unused original of each layer that trains whole.
-        if name not in flat.personal and ".original_module." not in name:
+        if name not in replica.personal and ".original_module." not in name:
             kind = INITIAL if parameter.requires_grad else FROZEN
             groups.setdefault(PRETRAINED if id(parameter) in loaded else kind, []).append(parameter)
     if config.init != "shared":

@@ -12,7 +12,7 @@ from peerfl.results.links import read_links
 from peerfl.results.membership import read_membership
 
 if TYPE_CHECKING:
-    from peerfl.network.members import Entry
+    from peerfl.network.members import Member
 
 
 class Remembered(NamedTuple):
@@ -21,7 +21,7 @@ class Remembered(NamedTuple):
     revoked: bool
 
 
-def check_ranks(config: Config, members: Sequence["Entry"], own: "Entry") -> None:
+def check_ranks(config: Config, members: Sequence["Member"], own: "Member") -> None:
     """Refuses a key or a members file with which this node would not continue its own folder.
 
     Records, trust and shares of a dataset all go by rank. Members may share one `out`.
@@ -60,7 +60,7 @@ def _check_in_place(member: Remembered, rank: int, path: Path | None, out: Path)
         )
 
 
-def revoked_before(config: Config, members: Sequence["Entry"], own: "Entry") -> set[int]:
+def revoked_before(config: Config, members: Sequence["Member"], own: "Member") -> set[int]:
     """The others that a resumed node had seen revoked."""
     if not (config.resume and config.out):
         return set()
@@ -68,7 +68,7 @@ def revoked_before(config: Config, members: Sequence["Entry"], own: "Entry") -> 
     return {each.now for each in known if each.revoked and each.now is not None} - {own.rank}
 
 
-def _remembered(folder: NodeFolder, members: Sequence["Entry"]) -> dict[int, Remembered]:
+def _remembered(folder: NodeFolder, members: Sequence["Member"]) -> dict[int, Remembered]:
     """By the ranks that they had."""
     if membership := read_membership(folder):
         ranks = {each.fingerprint: each.rank for each in members}

@@ -14,18 +14,18 @@ from contextlib import suppress
 
 from peerfl.config import Config
 from peerfl.errors import InputError, PeerflError, Revoked
-from peerfl.learning.flat import FlatModel
+from peerfl.learning.replica import Replica
 from peerfl.network.addresses import format_address
 from peerfl.network.frames import Goodbye
 from peerfl.network.grpc.connector import GrpcChannel
 from peerfl.network.grpc.handshake import Handshake, chunk_size
-from peerfl.network.members import Roster
+from peerfl.network.members import MemberList
 from peerfl.network.mesh import Mesh
 from peerfl.network.parameters import Parameters
 from peerfl.network.presence import EXCHANGING, WORKING, stage_of
+from peerfl.network.step import Step
 from peerfl.protocol.catch_up import CatchUp, Staleness, majority
 from peerfl.protocol.exchange import Exchange
-from peerfl.protocol.step import Step
 from peerfl.results.folder import FORMAT, NodeFolder
 from peerfl.support import heartbeat
 from peerfl.support.files import write_atomically
@@ -38,18 +38,18 @@ SLOW_SECONDS, SLOW_ROUNDS = 0.25, 2
 REFUSALS = ("certificate", "setting", "expelled")
 
 
-def make_handshake(config: Config, roster: Roster, flat: FlatModel) -> Handshake:
+def make_handshake(config: Config, member_list: MemberList, replica: Replica) -> Handshake:
     """Members need not agree on their number, nor on who has an edge so far."""
     uncounted = config.model_copy(update={"nodes": 0})
-    parameters = Parameters.of(uncounted, flat, roster.topology.pattern)
-    return Handshake(roster, parameters, chunk_size(config))
+    parameters = Parameters.of(uncounted, replica, member_list.topology.pattern)
+    return Handshake(member_list, parameters, chunk_size(config))
 
 
 class Sites(Mesh):
     channel: GrpcChannel
 
     def __init__(self, config: Config, handshake: Handshake, folder: NodeFolder | None) -> None:
-        self.roster, self._folder = handshake.roster, folder
+        self.member_list, self._folder = handshake.member_list, folder
         self._following = threading.Lock()
         self._catch_up = CatchUp(newcomer=True)
         self._exchange: Exchange | None = None
@@ -59,12 +59,12 @@ class Sites(Mesh):
         self._waited: dict[int, float] = {}  # seconds in all
         self._written = ""
         channel = GrpcChannel(config, handshake)
-        super().__init__(config, self.roster.rank, channel, self.roster.contacts())
+        super().__init__(config, self.member_list.rank, channel, self.member_list.contacts())
         self._follower = threading.Thread(target=self._keep_following, daemon=True)
         self._follower.start()
 
     def contacts(self) -> list[int]:
-        return self.roster.contacts()
+        return self.member_list.contacts()
 
     def starting_round(self, ours: int) -> int:
         super().starting_round(ours)
@@ -77,7 +77,7 @@ class Sites(Mesh):
     def _await_company(self, round: int) -> None:
         """Sites start minutes apart, and one that set out alone would gain nothing."""
         began, told = time.monotonic(), False
-        while (contacts := self.roster.contacts()) and not self.stages():
+        while (contacts := self.member_list.contacts()) and not self.stages():
             heartbeat.beat()
             waited = time.monotonic() - began
             steps = [self.channel.finding(j).step for j in contacts]
@@ -101,23 +101,23 @@ class Sites(Mesh):
         # A running network has given up on its dead, and should not wait while we do so again.
         if self._is_passed_over(round):
             for j in set(contacts) - self.stages().keys():
-                self.pass_over(j, "it was not there when we joined")
+                self.stop_waiting_for(j, "it was not there when we joined")
 
     def require_link(self) -> None:
         if self.contacts() and not self._ever_linked:
             self._fail(PeerflError, "no neighbour came within --max-wait")
 
     def _fail(self, kind: type[PeerflError], what: str) -> None:
-        error = kind(f"{self.roster.own}: {what}. {self.diagnosis()}")
+        error = kind(f"{self.member_list.own}: {what}. {self.diagnosis()}")
         self.close(linger=False)
         raise error
 
     def _fail_if_all_refuse(self, may_end_alone: bool) -> None:
         """It takes a majority, so that one liar cannot end our run."""
-        self.roster.check_own_entry()
-        steps = [self.channel.finding(j).step for j in self.roster.contacts()]
+        self.member_list.check_own_entry()
+        steps = [self.channel.finding(j).step for j in self.member_list.contacts()]
         if 2 * steps.count("expelled") > len(steps):
-            raise Revoked(f"{self.roster.own} has been revoked. {self.diagnosis()}")
+            raise Revoked(f"{self.member_list.own} has been revoked. {self.diagnosis()}")
 
     def should_skip(self, round: int, neighbours: list[int]) -> bool:
         behind = super().should_skip(round, neighbours) or self._is_passed_over(round)
@@ -133,12 +133,12 @@ class Sites(Mesh):
             begun = {j for j in stages if stages[j] >= stage_of(later, EXCHANGING)}
             if begun <= passed:
                 break
-            passed |= begun.intersection(self.roster.topology.neighbours(self.rank, later))
+            passed |= begun.intersection(self.member_list.topology.neighbours(self.rank, later))
         return len(passed) >= majority(len(self.contacts()))
 
-    def meet(self, round: int, neighbours: list[int]) -> None:
+    def rendezvous(self, round: int, neighbours: list[int]) -> None:
         worked = time.monotonic() - self._working_since
-        super().meet(round, neighbours)
+        super().rendezvous(round, neighbours)
         for j, delay in self.delays.items():
             self._waited[j] = self._waited.get(j, 0.0) + delay
             self._late[j] = self._late[j] + 1 if delay > max(worked, SLOW_SECONDS) else 0
@@ -152,11 +152,13 @@ class Sites(Mesh):
 
     def prelude(self, exchange: Exchange) -> Iterator[Step]:
         self._exchange, catch_up, contacts = exchange, self._catch_up, self.contacts()
-        if (nodes := len(self.roster.members)) > self.config.nodes:  # rules keep memory by rank
+        if (
+            nodes := len(self.member_list.members)
+        ) > self.config.nodes:  # rules keep memory by rank
             exchange.context.config = self.config.model_copy(update={"nodes": nodes})
         # One that was revoked since the meeting has no vote.
         present, was = [j for j in self.met() if j in contacts], catch_up.staleness
-        linked = len(self.stages().keys() - self.roster.suspended)
+        linked = len(self.stages().keys() - self.member_list.suspended)
         median = yield from catch_up.steps(exchange, present, linked, len(contacts))
         if median:
             exchange.adopt(*median)
@@ -174,7 +176,7 @@ class Sites(Mesh):
                     exchange.absences[j] = why if step == "fault" else step
         self._follow()
         if round + 1 < self.config.total_rounds:
-            self.roster.wait_while_cut_off(self.config.max_wait)
+            self.member_list.wait_while_cut_off(self.config.max_wait)
         self._exchange, self._working_since = None, time.monotonic()
 
     def close(self, linger: bool) -> None:
@@ -200,15 +202,15 @@ class Sites(Mesh):
 
     def _follow(self) -> None:
         with self._following:
-            if self.roster.refresh(self._tell):
-                self.channel.follow_roster()
+            if self.member_list.refresh(self._tell):
+                self.channel.follow_members()
 
     def _write_links(self) -> None:
         if not self._folder:
             return
         neighbours = {}
         for j in self.channel.known():
-            entry, (step, why) = self.roster.members[j], self.channel.finding(j)
+            entry, (step, why) = self.member_list.members[j], self.channel.finding(j)
             neighbours[str(j)] = {
                 "name": entry.name,
                 "address": entry.address and format_address(entry.address),
@@ -219,7 +221,7 @@ class Sites(Mesh):
                 "waited_seconds": round(self._waited.get(j, 0.0), 3),
                 "slow": self._late[j] >= SLOW_ROUNDS,
             } | self.channel.traffic(j)
-        own = {"format": FORMAT, "rank": self.rank, "name": self.roster.own.name}
+        own = {"format": FORMAT, "rank": self.rank, "name": self.member_list.own.name}
         if (text := json.dumps(own | {"neighbours": neighbours}, indent=2)) != self._written:
             with suppress(PeerflError):  # a full disk is named by the next record
                 write_atomically(self._folder.links, text)

@@ -5,17 +5,17 @@ from itertools import chain
 from typing import NoReturn, Protocol
 
 from peerfl.config import Config
-from peerfl.defense import needs
-from peerfl.learning.flat import FlatModel
-from peerfl.network.addresses import Place
+from peerfl.defense import capabilities
+from peerfl.learning.replica import Replica
+from peerfl.network.addresses import Endpoint
 from peerfl.network.gloo.connector import GlooChannel
 from peerfl.network.gloo.encrypted import chunk_size
 from peerfl.network.mesh import Mesh
 from peerfl.network.nccl import Batched
 from peerfl.network.parameters import Parameters
-from peerfl.node.member import Member, make_rule
+from peerfl.network.step import Step
+from peerfl.node.member import NodeState, make_rule
 from peerfl.protocol.exchange import Exchange
-from peerfl.protocol.step import Step
 from peerfl.results.folder import NodeFolder
 from peerfl.topology import Topology
 
@@ -29,13 +29,13 @@ class Transport(Protocol):
 
     def should_skip(self, round: int, neighbours: list[int]) -> bool: ...
 
-    def meet(self, round: int, neighbours: list[int]) -> None:
+    def rendezvous(self, round: int, neighbours: list[int]) -> None:
         """Waits for the neighbours that take part in this round."""
 
     def prelude(self, exchange: Exchange) -> Iterator[Step]:
         """Any steps to take between the meeting and the exchange's own."""
 
-    def carry(self, step: Step) -> None: ...
+    def send_and_receive(self, step: Step) -> None: ...
 
     def leave(self, round: int) -> None: ...
 
@@ -55,37 +55,43 @@ class Unlinked:
     def _refuse(self, *arguments: object) -> NoReturn:
         raise RuntimeError("a node with no round left has no links")
 
-    require_link = should_skip = meet = prelude = carry = leave = _refuse
+    require_link = should_skip = rendezvous = prelude = send_and_receive = leave = _refuse
 
 
 def connect(
-    config: Config, place: Place, flat: FlatModel, folder: NodeFolder | None, is_done: bool = False
+    config: Config,
+    endpoint: Endpoint,
+    replica: Replica,
+    folder: NodeFolder | None,
+    is_done: bool = False,
 ) -> tuple[Transport, Topology]:
     """Under --members, the graph that it returns follows the members file."""
     if is_done and config.backend != "nccl":  # whose group needs every node
         return Unlinked(), _topology_of(config)
     if config.members:
-        from peerfl.network.members import Roster
+        from peerfl.network.members import MemberList
         from peerfl.network.sites import Sites, make_handshake
 
-        roster = Roster(config, folder)
-        needs.require_enough_models(make_rule(config), config, roster.topology)
-        return Sites(config, make_handshake(config, roster, flat), folder), roster.topology
+        member_list = MemberList(config, folder)
+        capabilities.require_enough_models(make_rule(config), config, member_list.topology)
+        return Sites(
+            config, make_handshake(config, member_list, replica), folder
+        ), member_list.topology
     topology = Topology.of(config)
-    parameters = Parameters.of(config, flat, topology)
+    parameters = Parameters.of(config, replica, topology)
     if config.backend == "nccl":
-        return Batched("nccl", place, config, parameters, flat.vector.device), topology
-    contacts = topology.contacts(place.rank)
-    chunk = chunk_size(flat.vector.nbytes, len(contacts))
-    channel = GlooChannel(place, parameters, contacts, config.insecure, chunk)
-    return Mesh(config, place.rank, channel, contacts), topology
+        return Batched("nccl", endpoint, config, parameters, replica.vector.device), topology
+    contacts = topology.contacts(endpoint.rank)
+    chunk = chunk_size(replica.vector.nbytes, len(contacts))
+    channel = GlooChannel(endpoint, parameters, contacts, config.insecure, chunk)
+    return Mesh(config, endpoint.rank, channel, contacts), topology
 
 
 def _topology_of(config: Config) -> Topology:
     if config.members:
-        from peerfl.network.members import Roster
+        from peerfl.network.members import MemberList
 
-        return Roster(config).topology
+        return MemberList(config).topology
     return Topology.of(config)
 
 
@@ -100,7 +106,7 @@ def rejoin(config: Config, transport: Transport, folder: NodeFolder, done: int) 
     return first
 
 
-def skip_if_behind(member: Member, round: int, transport: Transport) -> bool:
+def skip_if_behind(member: NodeState, round: int, transport: Transport) -> bool:
     """Leaves a round that the neighbours have left. The last is never skipped: it is evaluated."""
     neighbours = member.topology.neighbours(member.rank, round)
     behind = round < member.config.total_rounds - 1 and transport.should_skip(round, neighbours)
@@ -109,11 +115,11 @@ def skip_if_behind(member: Member, round: int, transport: Transport) -> bool:
     return behind
 
 
-def carry_out(exchange: Exchange, transport: Transport) -> None:
+def run_exchange(exchange: Exchange, transport: Transport) -> None:
     round, watch = exchange.context.round, exchange.watch
     with watch("wait"):
-        transport.meet(round, exchange.neighbours)
+        transport.rendezvous(round, exchange.neighbours)
     for step in chain(transport.prelude(exchange), exchange.steps()):
         with watch("transfer"):
-            transport.carry(step)
+            transport.send_and_receive(step)
     transport.leave(round)

@@ -10,16 +10,16 @@ from peerfl.attacks.backdoors import Backdoor
 from peerfl.attacks.base import Attack, OwnData
 from peerfl.config import Config
 from peerfl.config.names import ATTACKS, RULES
-from peerfl.defense import needs
+from peerfl.defense import capabilities
 from peerfl.defense.backdoor.filter import BackdoorFilter
 from peerfl.defense.backdoor.guard import AntiBackdoor
-from peerfl.defense.base import Context, Judge, Rule, Work
+from peerfl.defense.base import Context, Judge, Rule, TrainingStats
 from peerfl.defense.nearest import NearestMixing
 from peerfl.defense.sketch import shared_sketch
 from peerfl.defense.wrapper import Wrapper
 from peerfl.errors import InputError
-from peerfl.learning.flat import FlatModel
 from peerfl.learning.perturbed import PerturbedModel
+from peerfl.learning.replica import Replica
 from peerfl.learning.snapshot import Snapshot
 from peerfl.protocol.codec import Codec
 from peerfl.protocol.exchange import Exchange
@@ -54,24 +54,24 @@ def make_backdoor(config: Config) -> Backdoor | None:
     return attack if isinstance(attack, Backdoor) else None
 
 
-def make_codec(config: Config, round: int, flat: FlatModel) -> Codec:
+def make_codec(config: Config, round: int, replica: Replica) -> Codec:
     kind = Sliced if config.budget or config.bits else Codec
-    return kind(config, round, flat)
+    return kind(config, round, replica)
 
 
-class Member:
+class NodeState:
     def __init__(
         self,
         config: Config,
         rank: int,
-        flat: FlatModel,
+        replica: Replica,
         topology: Topology,
         judge: Judge,
         data: OwnData,
         perturbed: PerturbedModel | None = None,
     ) -> None:
-        """`flat` must still hold the initial weights. `perturbed` is for `--anti-backdoor`."""
-        self.config, self.rank, self.flat, self.topology = config, rank, flat, topology
+        """`replica` must still hold the initial weights. `perturbed` is for `--anti-backdoor`."""
+        self.config, self.rank, self.replica, self.topology = config, rank, replica, topology
         self.judge = judge
         self.rule = make_rule(config)
         self.adversary = None
@@ -79,18 +79,20 @@ class Member:
             self.adversary = Adversary(make_attack(config), topology, data)
         # An attacker who ran the defence would refuse its accomplices.
         self.guard = AntiBackdoor(perturbed) if perturbed and not self.adversary else None
-        self.sketch = shared_sketch(len(flat.parameters), config.sketch_size, config.hash_seed)
-        self.origin = self.sketch(flat.parameters) if needs.caps_radius(self.rule, config) else None
-        self.snapshot = Snapshot(flat)
-        self.start = self.snapshot.vector[: len(flat.parameters)]
+        self.sketch = shared_sketch(len(replica.parameters), config.sketch_size, config.hash_seed)
+        self.origin = (
+            self.sketch(replica.parameters) if capabilities.caps_radius(self.rule, config) else None
+        )
+        self.snapshot = Snapshot(replica)
+        self.start = self.snapshot.vector[: len(replica.parameters)]
         self.warned: set[str] = set()
 
-    def exchange(self, round: int, watch: Stopwatch, work: Work | None = None) -> Exchange:
-        config, w = self.config, self.flat.parameters
-        known = (w, self.start, self.sketch, self.judge, self.origin, work or Work())
+    def exchange(self, round: int, watch: Stopwatch, work: TrainingStats | None = None) -> Exchange:
+        config, w = self.config, self.replica.parameters
+        known = (w, self.start, self.sketch, self.judge, self.origin, work or TrainingStats())
         neighbours = self.topology.neighbours(self.rank, round)
         context = Context(config, self.rank, round, *known, degree=len(neighbours))
-        codec, sender = make_codec(config, round, self.flat), self.adversary or Sender()
+        codec, sender = make_codec(config, round, self.replica), self.adversary or Sender()
         return Exchange(context, neighbours, codec, self._defence(watch), sender, watch)
 
     def _defence(self, watch: Stopwatch) -> Rule | Wrapper:
@@ -109,8 +111,8 @@ class Member:
 
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint needs. It shares the live tensors, so write it at once."""
-        state = {f"model/{name}": value for name, value in self.flat.changeable().items()}
-        state |= {f"trained/{name}": torch.ones(1) for name in self.flat.trained_buffers}
+        state = {f"model/{name}": value for name, value in self.replica.changeable().items()}
+        state |= {f"trained/{name}": torch.ones(1) for name in self.replica.trained_buffers}
         for owner, part in self._stateful_parts().items():
             for name, value in part.memory.items():
                 state[f"{owner}/{name}"] = value.detach().to("cpu", copy=True).contiguous()
@@ -119,11 +121,11 @@ class Member:
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        if not self.flat.load(section(state, "model")):
+        if not self.replica.load(section(state, "model")):
             raise InputError(f"node {self.rank}'s checkpoint was made with another model")
-        self.flat.trained_buffers = section(state, "trained").keys() & self.flat.buffer_sizes
+        self.replica.trained_buffers = section(state, "trained").keys() & self.replica.buffer_sizes
         for name in section(state, "on device"):
-            state[name] = state[name].to(self.flat.vector.device)
+            state[name] = state[name].to(self.replica.vector.device)
         for owner, part in self._stateful_parts().items():
             part.memory = section(state, owner)
 

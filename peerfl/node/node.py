@@ -13,15 +13,15 @@ from torch import Tensor
 from peerfl.attacks.backdoors import Backdoor
 from peerfl.config import Config
 from peerfl.data.samples import Shard
-from peerfl.defense.base import Work
+from peerfl.defense.base import TrainingStats
 from peerfl.errors import InputError
 from peerfl.learning.evaluation import evaluate
-from peerfl.learning.flat import FlatModel
 from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
 from peerfl.learning.perturbed import PerturbedModel
+from peerfl.learning.replica import Replica
 from peerfl.node.harm import MixingHarm
-from peerfl.node.member import Member, make_backdoor, section
+from peerfl.node.member import NodeState, make_backdoor, section
 from peerfl.node.round import Round
 from peerfl.protocol.exchange import Exchange
 from peerfl.results.folder import extended_nodes, make_directory, make_record
@@ -34,16 +34,18 @@ class Node:
         self,
         config: Config,
         rank: int,
-        flat: FlatModel,
+        replica: Replica,
         shard: Shard,
         topology: Topology,
         store: NodeStore,
     ) -> None:
         self.config, self.rank, self.store = config, rank, store
-        self.learner = Learner(config, rank, flat, shard)
+        self.learner = Learner(config, rank, replica, shard)
         self.judge = DataJudge(self.learner)
         self.perturbed = PerturbedModel.of(self.learner) if config.anti_backdoor else None
-        self.member = Member(config, rank, flat, topology, self.judge, self.judge, self.perturbed)
+        self.member = NodeState(
+            config, rank, replica, topology, self.judge, self.judge, self.perturbed
+        )
         self.backdoor = make_backdoor(config)  # to measure its success
         if (adversary := self.member.adversary) and isinstance(adversary.attack, Backdoor):
             adversary.attack.prepare(self.learner)
@@ -80,7 +82,7 @@ class Node:
             effort = (
                 0.0 if number >= self.config.rounds else learner.train(number, poison, self._spent)
             )
-        exchange = round.exchange(Work(effort, len(learner.train_data)))
+        exchange = round.exchange(TrainingStats(effort, len(learner.train_data)))
         if round.diverged:
             learner.forget_optimizer()
         with round.watch("evaluate"):
@@ -89,7 +91,7 @@ class Node:
 
     def finish(self, exchange: Exchange) -> None:
         config, round, begun = self.config, self._round, time.monotonic()
-        self.member.flat.write()
+        self.member.replica.write()
         done, measured = round.number + 1, {}
         self.judge.begin(done)
         with round.watch("evaluate"):
@@ -115,7 +117,7 @@ class Node:
 
     def export(self) -> None:
         if not self._exported:
-            self.store.export(self.member.flat.state())
+            self.store.export(self.member.replica.state())
 
 
 def resume_together(nodes: list[Node], agree: Callable[[int], int] = lambda done: done) -> int:

@@ -6,13 +6,13 @@ from torch import nn
 
 from peerfl.config import Config
 from peerfl.data.checksum import DataChecksum
-from peerfl.defense import needs
+from peerfl.defense import capabilities
 from peerfl.jobs import Job, make_job
 from peerfl.learning import own_code
 from peerfl.learning.evaluation import evaluate
-from peerfl.learning.flat import make_flat
 from peerfl.learning.learner import Learner
 from peerfl.learning.perturbed import PerturbedModel
+from peerfl.learning.replica import make_replica
 from peerfl.node.member import make_backdoor, make_rule
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
@@ -27,11 +27,11 @@ def preflight(job: Job, make: Callable[[int], nn.Module] | None = None) -> Learn
         require_tensorboard()
     Topology.of(config)
     own_code.import_all(config)
-    needs.check(make_rule(config), config)
+    capabilities.check(make_rule(config), config)
     backdoor = make_backdoor(config)
     rank = config.rank or 0
-    flat = make_flat(config, make(rank), config.device)
-    learner = Learner(config, rank, flat, job.shards([rank])[0])
+    replica = make_replica(config, make(rank), config.device)
+    learner = Learner(config, rank, replica, job.shards([rank])[0])
     if backdoor:
         backdoor.check(learner)
     if config.anti_backdoor:

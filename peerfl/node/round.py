@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from peerfl.defense.base import Work
+from peerfl.defense.base import TrainingStats
 from peerfl.defense.vectors import distance, norm
 from peerfl.errors import InputError
-from peerfl.node.member import Member
+from peerfl.node.member import NodeState
 from peerfl.protocol.entries import finite_or_none
 from peerfl.protocol.exchange import Exchange
 from peerfl.results.folder import Record, make_record
@@ -25,18 +25,18 @@ FLOAT16_ERROR = 2e-4  # the typical relative error of rounding to float16
 class Round:
     """Make one before training. Then call `exchange`, carry that out, and call `record`."""
 
-    def __init__(self, member: Member, number: int) -> None:
-        self.member, self.number, self.flat = member, number, member.flat
-        device = self.flat.vector.device
+    def __init__(self, member: NodeState, number: int) -> None:
+        self.member, self.number, self.replica = member, number, member.replica
+        device = self.replica.vector.device
         synchronise = partial(torch.cuda.synchronize, device) if device.type == "cuda" else None
         self.watch = Stopwatch(synchronise)
         self.diverged = False
         member.snapshot.take()
 
-    def exchange(self, work: Work) -> Exchange:
+    def exchange(self, work: TrainingStats) -> Exchange:
         member, snapshot = self.member, self.member.snapshot
         with self.watch("train"):
-            self.flat.read()
+            self.replica.read()
             # Undone, because NaNs would never leave the model again.
             self.diverged = not snapshot.is_finite() or self._has_exploded()
             if self.diverged:
@@ -58,7 +58,7 @@ class Round:
 
     def _has_exploded(self) -> bool:
         """Weights can blow up and stay finite. The loss tells that from a start near zero."""
-        w, start, judge = self.flat.parameters, self.member.start, self.member.judge
+        w, start, judge = self.replica.parameters, self.member.start, self.member.judge
         if distance(w, start) <= EXPLOSION * norm(start):
             return False
         try:
@@ -69,7 +69,7 @@ class Round:
 
     def _check_resolution(self) -> None:
         if self.member.config.wire_dtype == "float16" and self.number == 0:
-            w = self.flat.parameters
+            w = self.replica.parameters
             if 0 < distance(w, self.member.start) < FLOAT16_ERROR * norm(w):
                 self._warn("float16", "--wire-dtype float16 rounds away most of a round's update")
 

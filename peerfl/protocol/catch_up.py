@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from peerfl.errors import InputError
+from peerfl.network.step import Step
 from peerfl.protocol.exchange import Exchange
-from peerfl.protocol.step import Step
 
 SLICE = 1 << 20  # numbers at a time, so that we never hold all the neighbours' models
 STALE_ROUNDS = 2  # skipped in a row; or one more than this spent alone
@@ -92,7 +92,7 @@ class CatchUp:
 def _transfer(
     exchange: Exchange, takers: list[int], sources: list[int], quorum: int
 ) -> Generator[Step, None, Median | None]:
-    own, served = exchange.flat.vector, _shown(exchange, takers)
+    own, served = exchange.replica.vector, _shown(exchange, takers)
     median = torch.empty_like(own) if len(sources) >= quorum else None
     parts: dict[int, Tensor] = {}
 
@@ -116,10 +116,12 @@ def _transfer(
 
 def _shown(exchange: Exchange, takers: list[int]) -> dict[int, Tensor]:
     """The vector that each taker is served, which is our own unless we lie."""
-    flat = exchange.flat
+    replica = exchange.replica
     shown = exchange.sender.show(exchange.context, takers) if takers else {}
     return {
-        j: flat.vector if each.model is flat.parameters else torch.cat([each.model, flat.buffers])
+        j: replica.vector
+        if each.model is replica.parameters
+        else torch.cat([each.model, replica.buffers])
         for j, each in shown.items()
     }
 
@@ -137,15 +139,15 @@ def _beats_ours(exchange: Exchange, model: Tensor, quorum: int) -> bool:
 
     Where honest neighbours are absent, liars can hold some numbers back and let others move.
     """
-    context, flat = exchange.context, exchange.flat
+    context, replica = exchange.context, exchange.replica
     try:
         ours = context.judge.balanced_loss(context.start)
     except InputError:  # a Peer without a score, which takes no single neighbour's word
         return quorum > 1
-    buffers = flat.buffers.clone()
-    flat.buffers.copy_(model[len(context.w) :])
-    flat.write()
+    buffers = replica.buffers.clone()
+    replica.buffers.copy_(model[len(context.w) :])
+    replica.write()
     theirs = context.judge.balanced_loss(model[: len(context.w)])
-    flat.buffers.copy_(buffers)
-    flat.write()
+    replica.buffers.copy_(buffers)
+    replica.write()
     return theirs <= ours

@@ -8,7 +8,7 @@ from torch import Tensor
 from peerfl.config import Config
 from peerfl.defense.base import Rule
 from peerfl.defense.update import Dense, Update
-from peerfl.learning.flat import FlatModel
+from peerfl.learning.replica import Replica
 
 Request = tuple[float, ...]  # what a receiver asks for, from which both sides know the size
 
@@ -35,8 +35,8 @@ class Codec:
 
     whole: Request = ()  # asks for a whole model; all requests have its length
 
-    def __init__(self, config: Config, round: int, flat: FlatModel) -> None:
-        self.config, self.flat = config, flat
+    def __init__(self, config: Config, round: int, replica: Replica) -> None:
+        self.config, self.replica = config, replica
         self.dtype: torch.dtype = getattr(torch, config.wire_dtype)  # of a message
 
     def requests(
@@ -54,13 +54,13 @@ class Codec:
         return None
 
     def nbytes(self, request: Request) -> int:
-        return len(self.flat.vector) * self.dtype.itemsize
+        return len(self.replica.vector) * self.dtype.itemsize
 
     def encode(self, request: Request, model: Tensor, buffers: Tensor) -> Tensor:
-        if model is self.flat.parameters and buffers is self.flat.buffers:
-            return narrow(self.flat.vector, self.dtype)
+        if model is self.replica.parameters and buffers is self.replica.buffers:
+            return narrow(self.replica.vector, self.dtype)
         return narrow(torch.cat([model, buffers]) if len(buffers) else model, self.dtype)
 
     def decode(self, request: Request, message: Tensor) -> Received:
-        own, vector = self.flat.parameters, message.to(self.flat.vector)
+        own, vector = self.replica.parameters, message.to(self.replica.vector)
         return Received(Dense(own, vector[: len(own)]), vector[len(own) :])

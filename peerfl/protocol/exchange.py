@@ -17,14 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from peerfl.defense import needs
-from peerfl.defense.base import TOO_FEW, Context, Rule, Verdict, Work, checked
+from peerfl.defense import capabilities
+from peerfl.defense.base import TOO_FEW, Context, Rule, TrainingStats, Verdict, checked
 from peerfl.defense.buffers import BufferMixer
 from peerfl.defense.wrapper import Wrapper
+from peerfl.network.step import Step
 from peerfl.protocol.codec import Codec, Received, Request
 from peerfl.protocol.entries import ABSENT, entry_for
 from peerfl.protocol.sender import Sender, Shown
-from peerfl.protocol.step import Step
 from peerfl.support.stopwatch import Stopwatch
 
 
@@ -43,7 +43,7 @@ class Exchange:
         self.context, self.config, self.neighbours = context, context.config, neighbours
         self.codec, self.defence, self.sender, self.watch = codec, defence, sender, watch
         self.rule = defence.rule if isinstance(defence, Wrapper) else defence
-        self.flat = flat = codec.flat
+        self.replica = replica = codec.replica
         self.verdicts = dict.fromkeys(neighbours, ABSENT)
         self.mixed: list[int] = []
         self.absences: dict[int, str] = {}  # why a neighbour gave no answer, if the driver knows
@@ -53,15 +53,17 @@ class Exchange:
         self._requests: dict[int, Request] = {}  # ours
         self._coding: dict[int, dict[str, float]] = {}  # what the codec records of each message
         factor = self.config.radius_factor(context.round)
-        self._buffers = BufferMixer(flat.buffers, flat.buffer_sizes, flat.trained_buffers, factor)
+        self._buffers = BufferMixer(
+            replica.buffers, replica.buffer_sizes, replica.trained_buffers, factor
+        )
 
     def adopt(self, vector: Tensor, sources: list[int]) -> None:
         """Before the first step, puts the result of catching up in the place of our model."""
         context = self.context
         # The round's start moves along, so that rules see a step of the usual length.
         context.start.sub_(context.w).add_(vector[: len(context.w)])
-        self.flat.vector.copy_(vector)
-        self.flat.write()
+        self.replica.vector.copy_(vector)
+        self.replica.write()
         self.caught_up_from = sources
 
     def steps(self) -> Iterator[Step]:
@@ -80,14 +82,14 @@ class Exchange:
             rule.begin(context)
         with watch(sender.phase):
             shown = sender.show(context, present)
-            buffers, work = sender.buffers(context, self.flat.buffers), sender.work(context)
+            buffers, work = sender.buffers(context, self.replica.buffers), sender.work(context)
 
-        if needs.reads_reports(rule, self.config):
+        if capabilities.reads_reports(rule, self.config):
             reported: dict[int, Tensor] = {}
             outgoing = dict.fromkeys(present, context.w.new_tensor(work))
             yield self._small_step("work", outgoing, len(work), reported)
             context.reported = {
-                j: Work(*reported[j].nan_to_num().clamp(min=0).tolist()) for j in reported
+                j: TrainingStats(*reported[j].nan_to_num().clamp(min=0).tolist()) for j in reported
             }
             present = list(reported)
 
@@ -246,7 +248,7 @@ class Exchange:
         return {
             "bytes_sent": self._sent.total(),
             "bytes_received": self._received.total(),
-            "bytes_full": present * self.flat.vector.nbytes,
+            "bytes_full": present * self.replica.vector.nbytes,
             "mixed": self.mixed,
             "neighbours": {str(j): entry for j, entry in entries.items()},
         } | ({"caught_up_from": self.caught_up_from} if self.caught_up_from else {})

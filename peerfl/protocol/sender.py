@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from peerfl.defense.base import Context, Work
+from peerfl.defense.base import Context, TrainingStats
 from peerfl.defense.update import Update
 from peerfl.protocol.codec import Codec, Request
 
@@ -37,7 +37,7 @@ class Sender:
     def buffers(self, own: Context, buffers: Tensor) -> Tensor:
         return buffers
 
-    def work(self, own: Context) -> Work:
+    def work(self, own: Context) -> TrainingStats:
         return own.work
 
     def observe(self, rank: int, update: Update) -> None:

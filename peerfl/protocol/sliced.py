@@ -17,7 +17,7 @@ from peerfl.defense.base import Context, Rule
 from peerfl.defense.blocks import ROWS, BlockRange, assign_blocks, shared_layout
 from peerfl.defense.update import Dense, Sparse
 from peerfl.defense.vectors import distances, norm
-from peerfl.learning.flat import FlatModel
+from peerfl.learning.replica import Replica
 from peerfl.protocol.codec import Codec, Received, Request, narrow
 from peerfl.protocol.modulo import Decoded, Modulo, step_for
 
@@ -41,12 +41,12 @@ class Plain:
 class Sliced(Codec):
     """Decodes to sparse updates under a budget, and to whole models without one."""
 
-    def __init__(self, config: Config, round: int, flat: FlatModel) -> None:
-        super().__init__(config, round, flat)
-        self.layout = shared_layout(len(flat.parameters), config.seed, round)
+    def __init__(self, config: Config, round: int, replica: Replica) -> None:
+        super().__init__(config, round, replica)
+        self.layout = shared_layout(len(replica.parameters), config.seed, round)
         self._coder: Plain | Modulo = Plain(self.dtype)
         if config.bits:
-            size, device = self.layout.chunk_size, flat.vector.device
+            size, device = self.layout.chunk_size, replica.vector.device
             self._coder = Modulo(config.bits, size, config.seed, round, device)
         self.dtype, self.whole = torch.uint8, (0, self.layout.blocks, 0.0)
 
@@ -78,7 +78,7 @@ class Sliced(Codec):
         return 0 <= first < blocks and 1 <= length <= blocks and 0 <= step < math.inf
 
     def mask(self, request: Request) -> Tensor:
-        return self.layout.mask(_range(request)).to(self.flat.vector.device)
+        return self.layout.mask(_range(request)).to(self.replica.vector.device)
 
     def nbytes(self, request: Request) -> int:
         return sum(self._sizes(request))
@@ -92,9 +92,9 @@ class Sliced(Codec):
 
     def _buffer_places(self, request: Request) -> Tensor:
         """The range's part of the buffers, which lie around the same ring."""
-        (first, length), count = _range(request), len(self.flat.buffers)
+        (first, length), count = _range(request), len(self.replica.buffers)
         start, end = (place * count // self.layout.blocks for place in (first, first + length))
-        return torch.arange(start, end, device=self.flat.vector.device) % max(count, 1)
+        return torch.arange(start, end, device=self.replica.vector.device) % max(count, 1)
 
     def encode(self, request: Request, model: Tensor, buffers: Tensor) -> Tensor:
         sizes = self._sizes(request)
@@ -106,10 +106,10 @@ class Sliced(Codec):
         return message
 
     def decode(self, request: Request, message: Tensor) -> Received:
-        own, layout, chunks = self.flat.parameters, self.layout, self._chunks(request)
+        own, layout, chunks = self.replica.parameters, self.layout, self._chunks(request)
         head, *parts = message.to(own.device).split(self._sizes(request))
         places = self._buffer_places(request)
-        buffers = self.flat.buffers.index_copy(0, places, head.clone().view(torch.float32))
+        buffers = self.replica.buffers.index_copy(0, places, head.clone().view(torch.float32))
         received, wrapped = Received(None, buffers, places if self.config.budget else None), 0
 
         def pieces() -> Iterator[tuple[Tensor, Tensor]]:

@@ -40,7 +40,7 @@ def _alone_in(out: Path) -> Iterator[None]:
 
 
 @contextmanager
-def occupy(config: Config) -> Iterator[Config]:
+def lock_run(config: Config) -> Iterator[Config]:
     """Holds the folder for a command that runs all the nodes. Yields the config with its `out`."""
     out = (config.out or new_out()).absolute()
     config = config.replace(out=out)
@@ -55,7 +55,7 @@ def occupy(config: Config) -> Iterator[Config]:
 def enter(config: Config, folder: NodeFolder) -> Iterator[bool]:
     """Holds one node's folder. Yields whether the node is new to a run that others began.
 
-    A resumed node's settings are stored only by `carry_on`.
+    A resumed node's settings are stored only by `store_resumed_settings`.
     """
     out = folder.path.parent
     with ExitStack() as held:
@@ -79,7 +79,7 @@ def enter(config: Config, folder: NodeFolder) -> Iterator[bool]:
             raise
 
 
-def carry_on(config: Config, folder: NodeFolder) -> None:
+def store_resumed_settings(config: Config, folder: NodeFolder) -> None:
     """Stores a resumed node's settings, once a neighbour has shown that they fit."""
     if folder.waiting.exists():
         with _alone_in(folder.path.parent):

@@ -13,10 +13,10 @@ import peerfl
 from peerfl.defense.backdoor import search, space
 from peerfl.defense.backdoor.guard import AntiBackdoor, gaps
 from peerfl.defense.base import Context
-from peerfl.learning.flat import FlatModel
 from peerfl.learning.perturbed import PerturbedModel
-from peerfl.node.advice import concerns
+from peerfl.learning.replica import Replica
 from peerfl.node.node import Node
+from peerfl.node.warnings import setup_warnings
 from peerfl.report import write_report
 from peerfl.report.backdoors import Suspicions
 from peerfl.results.warnings import warnings_in
@@ -63,9 +63,9 @@ def test_patterns_of_any_shape_have_half_the_inputs_spread(shape):
 @pytest.mark.parametrize("batch", [2, 64])
 def test_a_linear_models_responses_and_gradients_are_its_weights(batch):
     torch.manual_seed(0)
-    flat, inputs, patterns = FlatModel(nn.Linear(5, 3)), torch.randn(8, 5), torch.randn(4, 5)
+    replica, inputs, patterns = Replica(nn.Linear(5, 3)), torch.randn(8, 5), torch.randn(4, 5)
     other, classes = torch.randn(18), torch.tensor([0, 2, 1, 1, 0])
-    model, rows = PerturbedModel(flat, flat.module, inputs, batch), torch.tensor([1, 6])
+    model, rows = PerturbedModel(replica, replica.module, inputs, batch), torch.tensor([1, 6])
     scores, gradients = model.gradients([other], rows, search.with_blank(patterns), classes)
     weights = other[:15].view(3, 5).numpy()
     odds = weights - (weights.sum(axis=0) - weights) / 2
@@ -81,21 +81,21 @@ class Halving(nn.Linear):
 
 def test_probabilities_and_changes_in_place_give_the_same_log_odds():
     inputs, patterns, w = torch.randn(8, 5), torch.randn(3, 5), torch.randn(18)
-    awkward = PerturbedModel.on(FlatModel(Halving(5, 3)), inputs)
-    plain = PerturbedModel.on(FlatModel(nn.Linear(5, 3)), inputs / 2)
+    awkward = PerturbedModel.on(Replica(Halving(5, 3)), inputs)
+    plain = PerturbedModel.on(Replica(nn.Linear(5, 3)), inputs / 2)
     rows = torch.arange(4)
     expected = plain.scores([w, w], rows, patterns / 2)
     assert_allclose(awkward.scores([w, w], rows, patterns), expected, atol=1e-4)
 
 
 def test_tokens_are_searched_among_their_embeddings_with_a_warning():
-    flat, patterns = FlatModel(Bag()), torch.randn(3, 6)
-    model = PerturbedModel.on(flat, torch.randint(20, (8, 5)))
-    scores = model.scores([flat.parameters], torch.arange(2), search.with_blank(patterns))[0]
-    weights = flat.module.head.weight.detach()
+    replica, patterns = Replica(Bag()), torch.randn(3, 6)
+    model = PerturbedModel.on(replica, torch.randint(20, (8, 5)))
+    scores = model.scores([replica.parameters], torch.arange(2), search.with_blank(patterns))[0]
+    weights = replica.module.head.weight.detach()
     expected = patterns @ (weights[1] - weights[0])
     assert_allclose(search.responses(scores)[:, 1], expected, atol=1e-5)
-    assert not flat.module.table._forward_hooks
+    assert not replica.module.table._forward_hooks
     assert "tokens" in next(gaps(model))
 
 
@@ -116,8 +116,10 @@ class TimeFirst(Bag):
 
 @pytest.mark.parametrize("length", [2, 3, 7])
 def test_a_larger_table_of_positions_is_not_taken_for_the_tokens(length):
-    flat = FlatModel(Positioned())
-    assert PerturbedModel.on(flat, torch.randint(20, (8, length))).embedding is flat.module.table
+    replica = Replica(Positioned())
+    assert (
+        PerturbedModel.on(replica, torch.randint(20, (8, length))).embedding is replica.module.table
+    )
 
 
 def test_a_warning_about_the_inputs_is_kept_with_the_others(tmp_path):
@@ -143,7 +145,7 @@ class Detaching(nn.Linear):
 )
 def test_a_model_that_cannot_be_searched_is_refused(module, inputs, message):
     with pytest.raises(peerfl.InputError, match=message):
-        PerturbedModel.on(FlatModel(module), inputs)
+        PerturbedModel.on(Replica(module), inputs)
 
 
 class Meeting:
@@ -151,10 +153,10 @@ class Meeting:
 
     def __init__(self, classes=4):
         torch.manual_seed(0)
-        self.flat = FlatModel(nn.Linear(trigger_code.FEATURES, classes, bias=False))
-        self.guard = AntiBackdoor(PerturbedModel.on(self.flat, trigger_code.sample(64, 0)[0]))
-        self.start, self.round = self.flat.parameters.clone(), 0
-        self.flat.parameters.copy_(self.neighbour())
+        self.replica = Replica(nn.Linear(trigger_code.FEATURES, classes, bias=False))
+        self.guard = AntiBackdoor(PerturbedModel.on(self.replica, trigger_code.sample(64, 0)[0]))
+        self.start, self.round = self.replica.parameters.clone(), 0
+        self.replica.parameters.copy_(self.neighbour())
 
     def neighbour(self, target=None, noise=0.05):
         weights = self.start.view(-1, trigger_code.FEATURES).clone()
@@ -164,7 +166,7 @@ class Meeting:
         return weights.flatten()
 
     def hold(self, *models):
-        known = (self.flat.parameters, self.start, None, None)
+        known = (self.replica.parameters, self.start, None, None)
         self.context = Context(peerfl.Config(), 0, self.round, *known)
         self.round += 1
         findings = self.guard.examine(self.context, dict(enumerate(models)))
@@ -175,7 +177,7 @@ def test_a_sites_search_follows_from_its_secret(monkeypatch):
     def rows(secret):
         monkeypatch.setattr("secrets.randbits", lambda bits: secret)
         meeting, config = Meeting(), peerfl.Config().deployed()
-        context = Context(config, 0, 0, meeting.flat.parameters, meeting.start, None, None)
+        context = Context(config, 0, 0, meeting.replica.parameters, meeting.start, None, None)
         return meeting.guard.invert_triggers(context, meeting.neighbour(), meeting.start).tolist()
 
     assert rows(1) == rows(1) != rows(2)
@@ -209,7 +211,7 @@ def test_a_lone_honest_neighbour_is_not_refused_for_its_noise():
 def test_the_allowance_scales_with_the_rounds_changes(size):
     meeting = Meeting()
     models = [meeting.neighbour(), meeting.neighbour(), meeting.neighbour(1)]
-    meeting.flat.parameters.copy_(meeting.start.lerp(meeting.flat.parameters, size))
+    meeting.replica.parameters.copy_(meeting.start.lerp(meeting.replica.parameters, size))
     assert meeting.hold(*(meeting.start.lerp(each, size) for each in models)) == {2: 1}
 
 
@@ -233,7 +235,7 @@ def test_suspicion_fades_once_a_neighbour_is_clean():
 
 def test_a_trigger_that_was_mixed_in_is_unlearnt():
     meeting = Meeting()
-    weights = meeting.flat.parameters.view(4, -1)
+    weights = meeting.replica.parameters.view(4, -1)
     weights[2, QUIET] += 1
     before = weights.clone()
     meeting.hold(meeting.neighbour(), meeting.neighbour())
@@ -301,7 +303,7 @@ def test_a_damaged_file_of_patterns_is_named_and_left_out(tmp_path, caplog, cont
     [({}, 0), ({"nodes": 2}, 1), ({"wire_bits": 4}, 0)],
 )
 def test_settings_that_weaken_it_are_named_at_the_start(options, count):
-    warnings = concerns(peerfl.Config(anti_backdoor=True, **options))
+    warnings = setup_warnings(peerfl.Config(anti_backdoor=True, **options))
     assert sum("--anti-backdoor is weaker" in each for each in warnings) == count
 
 

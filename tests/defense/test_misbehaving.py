@@ -43,8 +43,8 @@ def test_misbehaving_gains_nothing(setting, acts):
         (liar,), victim = network.attackers, network.honest[0]
         for round, act in enumerate(["helps", *acts]):
             for member in network.members:
-                member.flat.vector.numpy()[:] = start
-                member.flat.write()
+                member.replica.vector.numpy()[:] = start
+                member.replica.write()
             trained = start + 0.05 * (1 - start) + 0.02 * rng.normal(size=(3, DIM))
             trained[liar] -= 0.2 * (act == "harms") * (1 - start[0])
             network.members[liar].adversary.attack.act = act

@@ -9,10 +9,10 @@ from peerfl import Config, InputError
 from peerfl.config import settings
 from peerfl.config.names import RULES
 from peerfl.config.options import Defence, Traffic
-from peerfl.defense import needs
-from peerfl.defense.base import Work
-from peerfl.node.advice import concerns
+from peerfl.defense import capabilities
+from peerfl.defense.base import TrainingStats
 from peerfl.node.member import make_rule
+from peerfl.node.warnings import setup_warnings
 from tests.support.rig import Network, length, simulate
 
 # A new option of the defence or the traffic goes here, or among the numbers below.
@@ -53,7 +53,7 @@ def play(options):
     for round in range(ROUNDS):
         now = network.models
         trained = now + 0.2 * (1 - now) + 0.05 * rng.normal(size=now.shape)
-        network.play(round, trained.astype(np.float32), work=[Work(1, 100)] * NODES)
+        network.play(round, trained.astype(np.float32), work=[TrainingStats(1, 100)] * NODES)
         for rank in network.honest:
             mixed[rank].update(network.mixed(rank))
     # Training alone would have brought every model here, but for the noise.
@@ -71,11 +71,11 @@ def test_a_pair_is_refused_by_name_or_mixes_and_keeps_poison_out(rule, option):
     options = SETTING | {"rule": rule} | option
     try:
         config = settings.validate(options | {"attack": "nan"})
-        needs.check(make_rule(config), config)
+        capabilities.check(make_rule(config), config)
     except InputError as refusal:
         assert rule in str(refusal) and any(settings.flag(key) in str(refusal) for key in option)
         return
-    warned = [each for each in concerns(config) if "has no effect" not in each]
+    warned = [each for each in setup_warnings(config) if "has no effect" not in each]
     assert not warned
 
     network, mixed, error = play(options | {"attack": "nan"})
@@ -92,7 +92,7 @@ def test_a_pair_is_refused_by_name_or_mixes_and_keeps_poison_out(rule, option):
 
 
 def warnings(parameters=None, **options):
-    return "\n".join(concerns(Config(**options), parameters))
+    return "\n".join(setup_warnings(Config(**options), parameters))
 
 
 @pytest.mark.parametrize("rule", ["trimmed-mean", "krum", "ubar", "clipped-gossip"])

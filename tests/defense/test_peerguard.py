@@ -14,9 +14,9 @@ from peerfl.defense.rules import peerguard
 from peerfl.defense.rules.peerguard import PeerGuard
 from peerfl.defense.update import Dense, FullOffset
 from peerfl.jobs import make_job
-from peerfl.learning.flat import FlatModel
 from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
+from peerfl.learning.replica import Replica
 from tests.support.rig import Bowl, Network, cluster, length, plug, simulate
 
 
@@ -290,9 +290,9 @@ def test_classes_count_alike_once_our_model_beats_chance(skill, rare_share):
     shard = make_job(config).shards([0])[0]
     labels = (torch.arange(500) < 2).long()
     shard[0].dataset = torch.utils.data.TensorDataset(torch.eye(16)[labels], labels)
-    flat = FlatModel(make_job(config).model(0), own_storage=True)
-    flat.parameters[:64] = skill * torch.eye(4, 16).flatten()
-    judge = DataJudge(Learner(config, 0, flat, shard))
+    replica = Replica(make_job(config).model(0), own_storage=True)
+    replica.parameters[:64] = skill * torch.eye(4, 16).flatten()
+    judge = DataJudge(Learner(config, 0, replica, shard))
     logits = torch.tensor([3.0, 0, 0, 0])
     common, rare = (-logits.log_softmax(0)[:2]).tolist()
     for round in range(8):

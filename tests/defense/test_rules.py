@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from peerfl import Config, CountSketch, InputError
 from peerfl.config.names import RULES
-from peerfl.defense import needs
+from peerfl.defense import capabilities
 from peerfl.jobs import make_job
 from peerfl.node.member import make_rule
 from tests.support.rig import Network, cluster, length, plug, quick
@@ -177,7 +177,7 @@ def test_the_record_names_all_that_nnm_mixed_in():
 def test_nnm_is_refused_by_a_rule_that_does_not_hold_all_models(rule):
     config = Config(rule=rule, nnm=True)
     with pytest.raises(InputError, match=f"--rule {rule} cannot honour --nnm"):
-        needs.check(make_rule(config), config)
+        capabilities.check(make_rule(config), config)
 
 
 @pytest.mark.parametrize("far", [1e2, 1e17])
@@ -354,15 +354,15 @@ def test_reciprocal_still_serves_those_that_lost_the_lot():
 )
 def test_a_rule_names_its_failed_condition(rule, share, fails, holds):
     made = make_rule(Config(rule=rule, assumed_byzantine=share))
-    assert f"at degree {fails}" in made.concern(fails)
-    assert made.concern(holds) is None
+    assert f"at degree {fails}" in made.warning(fails)
+    assert made.warning(holds) is None
 
 
 @pytest.mark.parametrize("rule", ["geometric-median", "ios", "gts"])
 def test_a_rule_warns_without_an_honest_majority(rule):
     made = make_rule(Config(rule=rule, assumed_byzantine=0.6))
-    assert "n = 6 and f = 3" in made.concern(5)
-    assert made.concern(4) is None
+    assert "n = 6 and f = 3" in made.warning(5)
+    assert made.warning(4) is None
 
 
 def test_a_rule_of_your_own():

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from peerfl import Config, InputError
 from peerfl.config import settings
-from peerfl.defense.base import Work
+from peerfl.defense.base import TrainingStats
 from peerfl.defense.vectors import distance, norm
 from tests.support.rig import Network, cluster, plug, simulate
 
@@ -20,7 +20,9 @@ def moved(lengths, efforts=None, rule="sketchguard", **options):
     count = len(lengths)
     network = Network([START] * count, rule=rule, radius="travel", **options)
     trained = START + np.eye(count, len(START), dtype=np.float32) * np.float32(lengths)[:, None]
-    return network.play(0, trained, work=[Work(effort) for effort in efforts or [1] * count])
+    return network.play(
+        0, trained, work=[TrainingStats(effort) for effort in efforts or [1] * count]
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,9 @@ def test_a_rule_refuses_by_name_what_it_cannot_honour(tmp_path, option):
 @pytest.mark.parametrize(("rule", "own"), [("fedavg", 1), ("sketchguard", 3)])
 def test_nodes_count_by_their_samples_up_to_twenty_times_our_own(rule, own):
     models, sizes = cluster(4), [10, 5, 30, 1e12]
-    network = Network(models, rule=rule, weigh="samples").play(work=[Work(1, n) for n in sizes])
+    network = Network(models, rule=rule, weigh="samples").play(
+        work=[TrainingStats(1, n) for n in sizes]
+    )
     expected = np.average(models, axis=0, weights=[own * 10, 5, 30, 200])
     assert_allclose(network.models[0], expected, atol=1e-5)
 

@@ -13,8 +13,8 @@ def step_towards_the_optimum(network, round, harm):
     """Every node starts from one model, and one of them steps the wrong way."""
     start = cluster(1, DIM)[0]
     for member in network.members:
-        member.flat.vector.numpy()[:] = start
-        member.flat.write()
+        member.replica.vector.numpy()[:] = start
+        member.replica.write()
     trained = start + 0.05 * (1 - start) + 0.02 * np.random.default_rng(round).normal(size=(5, DIM))
     trained[BAD] -= harm * (1 - start)
     network.play(round, trained.astype(np.float32))

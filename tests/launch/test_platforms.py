@@ -12,7 +12,7 @@ from torch import nn
 
 from peerfl import Config, InputError
 from peerfl.launch import joining
-from peerfl.network.addresses import Place
+from peerfl.network.addresses import Endpoint
 from peerfl.node import machine
 from peerfl.support import environment
 from tests.support.harness import ROOT
@@ -71,8 +71,8 @@ def test_listed_nodes_on_one_host_share_its_gpus_and_cores(monkeypatch):
     addresses = [(host, 29400 + rank) for rank, host in enumerate("abaa")]
     for rank in range(4):
         config = Config(nodes=4, device="cuda", peers="peers.txt", rank=rank)
-        place = Place(rank, None, addresses, None, b"")
-        machine.claim(config, *joining.share_of_host(config, place))
+        endpoint = Endpoint(rank, None, addresses, None, b"")
+        machine.claim(config, *joining.share_of_host(config, endpoint))
     assert ([device.index for device in chosen], threads) == ([0, 0, 1, 0], [4, 12, 4, 4])
 
 

@@ -11,7 +11,7 @@ from torch import nn
 import peerfl
 from peerfl import jobs
 from peerfl.data.samples import DatasetSamples
-from peerfl.shipping.export import export
+from peerfl.export.folder import export
 
 
 class LineJob(jobs.Job):

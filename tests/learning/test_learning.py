@@ -11,10 +11,10 @@ from peerfl.data.samples import DatasetSamples
 from peerfl.jobs import make_job
 from peerfl.learning import models
 from peerfl.learning.evaluation import evaluate
-from peerfl.learning.flat import FlatModel
 from peerfl.learning.learner import Learner
 from peerfl.learning.losses import built_in
 from peerfl.learning.optimizers import make_optimizer
+from peerfl.learning.replica import Replica
 from tests.support.rig import plug
 
 
@@ -81,7 +81,7 @@ def test_our_sgd_is_torchs(dtype, momentum):
 def learner_of(module, count, **options):
     inputs = torch.randn(count, 16, generator=torch.Generator().manual_seed(0))
     data = DatasetSamples(TensorDataset(inputs, torch.arange(count) % 4))
-    return Learner(Config(**options), 0, FlatModel(module, own_storage=True), (data, data))
+    return Learner(Config(**options), 0, Replica(module, own_storage=True), (data, data))
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,8 @@ def test_an_epoch_has_every_sample_and_no_batch_of_one(count, sizes):
 def test_evaluation_weighs_every_sample_alike_and_changes_nothing():
     module = make_job(Config(model=plug("batch_norm"))).model(0)
     learner = learner_of(module, 131)
-    before, metrics = learner.flat.vector.clone(), evaluate(learner, 0)
-    assert torch.equal(learner.flat.vector, before)
+    before, metrics = learner.replica.vector.clone(), evaluate(learner, 0)
+    assert torch.equal(learner.replica.vector, before)
     inputs, targets = learner.test_data.batch(np.arange(131))
     outputs = module.eval()(inputs).detach()
     assert metrics == {

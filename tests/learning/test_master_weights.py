@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import peerfl
-from peerfl.learning.flat import FlatModel
+from peerfl.learning.replica import Replica
 from tests.test_peer import together
 
 ALPHA, ROUNDS = 0.9995, 20
@@ -67,18 +67,20 @@ def test_a_resumed_simulation_mixes_as_float32_does(tmp_path):
 
 
 def test_a_checkpoint_without_master_weights_loads():
-    flat, state = FlatModel(half()), half().state_dict()
-    flat.vector.mul_(1.001)
-    assert flat.load(state)
-    assert torch.equal(flat.vector, torch.cat([each.flatten() for each in state.values()]).float())
+    replica, state = Replica(half()), half().state_dict()
+    replica.vector.mul_(1.001)
+    assert replica.load(state)
+    assert torch.equal(
+        replica.vector, torch.cat([each.flatten() for each in state.values()]).float()
+    )
 
 
 @pytest.mark.parametrize("value", [0, 1e-6, torch.inf])
 def test_a_weight_that_the_script_sets_gets_no_stale_remainder(value):
-    flat = FlatModel(model := half())
-    flat.vector.fill_(1.001)
-    flat.write()
+    replica = Replica(model := half())
+    replica.vector.fill_(1.001)
+    replica.write()
     expected = model.weight.data.fill_(value).clone()
-    flat.read()
-    flat.write()
+    replica.read()
+    replica.write()
     assert torch.equal(model.weight, expected)

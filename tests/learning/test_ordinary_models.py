@@ -113,7 +113,7 @@ def test_another_buffer_has_a_radius_of_its_own(theirs, expected):
     for layer, value in zip(layers, (1.0, theirs), strict=True):
         layer.register_buffer("scale", torch.tensor(value))
     network = Network(layers)
-    network.members[0].flat.trained_buffers.add("scale")
+    network.members[0].replica.trained_buffers.add("scale")
     assert network.play().mixed(0) == [1]
     assert layers[0].scale == expected
 

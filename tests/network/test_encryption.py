@@ -11,7 +11,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 import peerfl
-from peerfl.network.addresses import LOOPBACK, Place, listen
+from peerfl.network.addresses import LOOPBACK, Endpoint, listen
 from peerfl.network.frames import Breach
 from peerfl.network.gloo import records
 from peerfl.network.gloo.connector import GlooChannel
@@ -145,14 +145,14 @@ def test_a_model_ahead_of_the_heartbeats_is_no_silence():
         line = stack.enter_context(Relay(listeners[0].getsockname()[1], rate=100_000))
         meshes = []
         for rank in range(2):
-            place = Place(rank, listeners[rank], [(LOOPBACK, line.port)], Path(), b"key")
-            channel = GlooChannel(place, Parameters({}), [1 - rank], chunk=16 << 10)
+            endpoint = Endpoint(rank, listeners[rank], [(LOOPBACK, line.port)], Path(), b"key")
+            channel = GlooChannel(endpoint, Parameters({}), [1 - rank], chunk=16 << 10)
             meshes.append(Mesh(config, rank, channel, [1 - rank]))
             stack.callback(meshes[-1].close, linger=False)
-        list(pool.map(lambda mesh: mesh.meet(0, [1 - mesh.rank]), meshes))
+        list(pool.map(lambda mesh: mesh.rendezvous(0, [1 - mesh.rank]), meshes))
         out = Step("model", {1: message}, [], len(message), message.dtype, None)
         into = Step("model", {}, [0], len(message), message.dtype, lambda _, m: got.append(m + 0))
-        list(pool.map(Mesh.carry, meshes, [out, into]))
+        list(pool.map(Mesh.send_and_receive, meshes, [out, into]))
     assert len(got) == 1 and got[0].equal(message)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from peerfl import Config
-from peerfl.learning.flat import FlatModel
+from peerfl.learning.replica import Replica
 from peerfl.network.fingerprint import FINGERPRINT, NUMBERS, alike, fingerprint
 from peerfl.network.parameters import Parameters
 from peerfl.topology import Topology
@@ -23,7 +23,7 @@ def model(seed=0):
 
 def difference(ours, theirs, **options):
     config = Config(**options)
-    a, b = (Parameters.of(config, FlatModel(m), Topology.of(config)) for m in (ours, theirs))
+    a, b = (Parameters.of(config, Replica(m), Topology.of(config)) for m in (ours, theirs))
     return a.difference(b.digests())
 
 

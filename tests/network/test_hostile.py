@@ -8,9 +8,9 @@ import torch
 
 from peerfl.jobs import make_job
 from peerfl.launch import joining
-from peerfl.learning.flat import make_flat
+from peerfl.learning.replica import make_replica
 from peerfl.network.frames import CHUNK, GRANT, MIN_CHUNK, SMALL, STATUS, pack
-from peerfl.network.members import Roster
+from peerfl.network.members import MemberList
 from peerfl.network.presence import MEETING
 from peerfl.network.sites import make_handshake
 from tests.support.harness import fault, until
@@ -62,8 +62,8 @@ def test_a_breach_ends_that_link_only_and_is_recorded(bench):
         ends = []
         for rank, name in ranks.items():
             config = joining.gather(None, members.shared | members.options(rank))
-            flat = make_flat(config, make_job(config).model(rank), torch.device("cpu"))
-            handshake = make_handshake(config, Roster(config), flat)
+            replica = make_replica(config, make_job(config).model(rank), torch.device("cpu"))
+            handshake = make_handshake(config, MemberList(config), replica)
             assert handshake.chunk == MIN_CHUNK
             ends.append(pool.submit(misbehave, Hostile(handshake, 0), WAYS[name][0]))
         until(lambda: all(each["reachable"] for each in members.links(0).values()))

@@ -57,9 +57,11 @@ def send(sender, receiver, message, round=0):
     got = []
 
     def take_part(site, outgoing, incoming):
-        site.meet(round, [*outgoing, *incoming])
+        site.rendezvous(round, [*outgoing, *incoming])
         size, dtype = len(message), message.dtype
-        site.carry(Step("model", outgoing, incoming, size, dtype, lambda _, m: got.append(m + 0)))
+        site.send_and_receive(
+            Step("model", outgoing, incoming, size, dtype, lambda _, m: got.append(m + 0))
+        )
         site.leave(round)
 
     with ThreadPoolExecutor() as pool:
@@ -115,8 +117,11 @@ def test_a_second_node_with_one_key_is_refused(network):
 def test_a_member_cannot_vouch_for_another_key(network):
     """gamma lists a certificate that may sign others, and signs one in beta's name."""
     _, handshake = handshake_of(network, 2)
-    roster, beta = copy.copy(handshake.roster), handshake.roster.members[1].certificate
-    own = roster.own.certificate
+    member_list, beta = (
+        copy.copy(handshake.member_list),
+        handshake.member_list.members[1].certificate,
+    )
+    own = member_list.own.certificate
 
     def sign(subject, key, ca):
         return (
@@ -125,17 +130,21 @@ def test_a_member_cannot_vouch_for_another_key(network):
             .not_valid_after(own.not_valid_after_utc)
             .add_extension(x509.BasicConstraints(ca, None), critical=True)
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(keys.TLS_NAME)]), False)
-            .sign(handshake.roster.key, hashes.SHA256())
+            .sign(handshake.member_list.key, hashes.SHA256())
         )
 
-    authority = sign(own.subject, roster.key, ca=True)
+    authority = sign(own.subject, member_list.key, ca=True)
     (network.folder / "keys/gamma.pem").write_bytes(authority.public_bytes(keys.PEM))
     alpha = network.start(0)
-    roster.key, roster.rank = keys.read_key(keys.generate("other", network.folder)[0]), 1
+    member_list.key, member_list.rank = keys.read_key(keys.generate("other", network.folder)[0]), 1
     for subject in (beta.subject, x509.Name.from_rfc4514_string("CN=beta")):
-        forged = replace(handshake.roster.members[1], certificate=sign(subject, roster.key, False))
-        roster.members = [roster.members[0], forged]
-        assert probe(replace(handshake, roster=roster), 0).why.startswith("it hung up on our cert")
+        forged = replace(
+            handshake.member_list.members[1], certificate=sign(subject, member_list.key, False)
+        )
+        member_list.members = [member_list.members[0], forged]
+        assert probe(replace(handshake, member_list=member_list), 0).why.startswith(
+            "it hung up on our cert"
+        )
     assert alpha.channel.finding(1).step == "waiting"
 
 
@@ -159,7 +168,7 @@ def test_a_probe_says_which_step_failed(network, monkeypatch):
 def test_a_name_that_does_not_resolve_is_told_from_a_port(network):
     text = "errors resolving alpha.example.org:1: [field:hostname lookup error:address lookup]"
     error = SimpleNamespace(code=lambda: grpc.StatusCode.UNAVAILABLE, details=lambda: text)
-    assert _explain(error, handshake_of(network, 1)[1].roster.members[0]).step == "name"
+    assert _explain(error, handshake_of(network, 1)[1].member_list.members[0]).step == "name"
 
 
 def test_a_port_in_use_is_named(network):
@@ -213,7 +222,7 @@ def test_contacts_that_had_no_edge_to_us_may_be_ahead(network):
     """With this seed, alpha's first edges are in a later round than the others have reached."""
     options = {"topology": "er:0.2", "seed": 0}
     alpha = network.start(0, **options)
-    first = next(r for r in range(50) if alpha.roster.topology.neighbours(0, r))
+    first = next(r for r in range(50) if alpha.member_list.topology.neighbours(0, r))
     for rank in (1, 2):
         network.start(rank, **options).leave(first - 1)
     until(lambda: alpha.stages() == {1: 3 * first, 2: 3 * first})

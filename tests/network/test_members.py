@@ -11,7 +11,7 @@ from peerfl.cli import main
 from peerfl.config import Config
 from peerfl.errors import InputError
 from peerfl.launch import joining
-from peerfl.network.members import Roster, read_members
+from peerfl.network.members import MemberList, read_members
 from peerfl.topology import Topology
 from scripts.federation import Federation
 
@@ -30,8 +30,8 @@ def federation(tmp_path):
     return federation
 
 
-def roster_of(federation, rank=0, **options):
-    return Roster(Config(**federation.options(rank), nodes=len(federation.rows), **options))
+def member_list_of(federation, rank=0, **options):
+    return MemberList(Config(**federation.options(rank), nodes=len(federation.rows), **options))
 
 
 def test_keygen_writes_a_private_key_and_overwrites_nothing(tmp_path):
@@ -99,22 +99,22 @@ def test_a_mistake_is_refused_by_line(federation, old, new, message):
 
 def test_a_file_cut_off_anywhere_loses_no_member_and_restores_none(federation):
     federation.revoke(2)
-    roster, whole, told = roster_of(federation), federation.path.read_text(), []
+    member_list, whole, told = member_list_of(federation), federation.path.read_text(), []
     for length in range(0, len(whole), 3):
         federation.path.write_text(whole[:length])
-        roster.refresh(told.append)
-        assert [each.revoked for each in roster.members] == [False, False, True]
+        member_list.refresh(told.append)
+        assert [each.revoked for each in member_list.members] == [False, False, True]
     assert told and all("keeping the last good list" in message for message in told)
 
 
 def test_a_broken_file_is_named_once_and_a_late_certificate_is_picked_up(federation):
-    roster, told = roster_of(federation), []
+    member_list, told = member_list_of(federation), []
     federation.add(None)
     certificate = federation.folder / "keys/delta.pem"
     away = certificate.rename(federation.folder / "in-the-post")
-    assert not roster.refresh(told.append) and not roster.refresh(told.append)
+    assert not member_list.refresh(told.append) and not member_list.refresh(told.append)
     away.rename(certificate)
-    assert roster.refresh(told.append) and roster.contacts() == [1, 2, 3]
+    assert member_list.refresh(told.append) and member_list.contacts() == [1, 2, 3]
     assert len(told) == 2 and "delta.pem" in told[0] and "delta (node 3) is a new" in told[1]
 
 
@@ -150,13 +150,13 @@ def test_a_node_finds_its_rank_by_its_key(federation):
 
 def test_members_without_an_address_have_no_edge_and_may_not_cut_the_graph(federation):
     federation.add(None)
-    roster = roster_of(federation, 1)
-    assert roster.contacts() == [0, 2]
-    assert [(a.name, b.name) for a, b in roster.missing_edges()] == [("beta", "delta")]
-    roster.check_connected()
+    member_list = member_list_of(federation, 1)
+    assert member_list.contacts() == [0, 2]
+    assert [(a.name, b.name) for a, b in member_list.missing_edges()] == [("beta", "delta")]
+    member_list.check_connected()
     (line := federation.folder / "line.txt").write_text("0 1\n1 3\n3 2\n")
     with pytest.raises(InputError, match=r"neither beta .* nor delta .* cut in two"):
-        roster_of(federation, topology=str(line)).check_connected()
+        member_list_of(federation, topology=str(line)).check_connected()
 
 
 def test_random_edges_do_not_depend_on_the_number_of_members(federation):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from peerfl.config import Config
-from peerfl.network.addresses import LOOPBACK, Place, listen
+from peerfl.network.addresses import LOOPBACK, Endpoint, listen
 from peerfl.network.buffers import LARGE_BYTES, Buffers
 from peerfl.network.gloo.connector import GlooChannel
 from peerfl.network.mesh import Mesh
@@ -57,11 +57,11 @@ def pair():
         listeners = [stack.enter_context(listen(LOOPBACK, 0)) for _ in range(2)]
         addresses, meshes = [each.getsockname() for each in listeners], []
         for rank in range(2):
-            place = Place(rank, listeners[rank], addresses, Path(), b"")
-            channel = GlooChannel(place, Parameters({}), [1 - rank])
+            endpoint = Endpoint(rank, listeners[rank], addresses, Path(), b"")
+            channel = GlooChannel(endpoint, Parameters({}), [1 - rank])
             meshes.append(Mesh(Config(nodes=2), rank, channel, [1 - rank]))
             stack.callback(meshes[-1].close, linger=False)
-        list(pool.map(lambda mesh: mesh.meet(0, [1 - mesh.rank]), meshes))
+        list(pool.map(lambda mesh: mesh.rendezvous(0, [1 - mesh.rank]), meshes))
         yield meshes
 
 
@@ -71,7 +71,7 @@ def test_bytes_cross_gloo_and_a_short_message_is_not_delivered(pair, sent, expec
     out = Step("model", {1: torch.arange(sent, dtype=torch.uint8)}, [], 50, torch.uint8, None)
     into = Step("model", {}, [0], 50, torch.uint8, lambda _, message: got.append(message.tolist()))
     with ThreadPoolExecutor() as pool:
-        list(pool.map(Mesh.carry, pair, [out, into]))
+        list(pool.map(Mesh.send_and_receive, pair, [out, into]))
     assert got == expected
 
 
@@ -80,10 +80,10 @@ def test_gloo_gets_host_buffers_whatever_the_default_device(pair):
     out = Step("model", {1: torch.ones(20)}, [], 20, torch.float32, None)
     into = Step("model", {}, [0], 20, torch.float32, lambda _, message: got.append(message.sum()))
 
-    def carry(mesh, step):
+    def send_and_receive(mesh, step):
         with torch.device("meta"):  # stands in for a GPU
-            mesh.carry(step)
+            mesh.send_and_receive(step)
 
     with ThreadPoolExecutor() as pool:
-        list(pool.map(carry, pair, [out, into]))
+        list(pool.map(send_and_receive, pair, [out, into]))
     assert got == [20]

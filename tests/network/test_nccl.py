@@ -15,9 +15,9 @@ import peerfl
 from peerfl.jobs import make_job
 from peerfl.launch.control import Launch
 from peerfl.launch.worker import live
-from peerfl.learning.flat import FlatModel
-from peerfl.network.addresses import Place
-from peerfl.network.lifeline import Lifeline
+from peerfl.learning.replica import Replica
+from peerfl.network.addresses import Endpoint
+from peerfl.network.heartbeat_ring import HeartbeatRing
 from peerfl.network.nccl import Batched, ordered
 from peerfl.network.parameters import Parameters
 from peerfl.node.node import Node
@@ -55,13 +55,15 @@ def test_sending_first_would_deadlock():
 def _node(config, rank, launch):
     os.environ.update(launch.environment(), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
-    flat, topology = FlatModel(make_job(config).model(rank), own_storage=True), Topology.of(config)
-    place = Place(rank, None, [], config.out, b"", launch.rendezvous)
+    replica, topology = Replica(make_job(config).model(rank), own_storage=True), Topology.of(config)
+    endpoint = Endpoint(rank, None, [], config.out, b"", launch.rendezvous)
     transport = Batched(
-        "gloo", place, config, Parameters.of(config, flat, topology), flat.vector.device
+        "gloo", endpoint, config, Parameters.of(config, replica, topology), replica.vector.device
     )
     store = NodeStore(config, NodeFolder(config.out, rank))
-    live(Node(config, rank, flat, make_job(config).shards([rank])[0], topology, store), transport)
+    live(
+        Node(config, rank, replica, make_job(config).shards([rank])[0], topology, store), transport
+    )
 
 
 def test_batches_over_a_world_group_match_the_simulation(bench):
@@ -85,8 +87,8 @@ def test_all_nodes_hear_which_one_was_lost(end):
     config, heard = peerfl.Config(nodes=4, timeout=1.5), queue.SimpleQueue()
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(4)]
     addresses = [listener.getsockname() for listener in listeners]
-    places = [Place(rank, listeners[rank], addresses, None, b"") for rank in range(4)]
-    lines = [Lifeline(config, p, lambda lost, p=p: heard.put((p.rank, lost))) for p in places]
+    places = [Endpoint(rank, listeners[rank], addresses, None, b"") for rank in range(4)]
+    lines = [HeartbeatRing(config, p, lambda lost, p=p: heard.put((p.rank, lost))) for p in places]
     if end == "freezes":
         lines[1]._closed.set()  # its heartbeats stop, and its connection stays
     else:
@@ -110,7 +112,7 @@ def test_a_node_chooses_its_gpu_before_the_group_forms(monkeypatch):
     monkeypatch.setattr(torch.distributed, "init_process_group", form)
     with pytest.raises(LookupError, match="index=3"):
         Batched(
-            "nccl", Place(0, None, [], None, b""), peerfl.Config(), None, torch.device("cuda:3")
+            "nccl", Endpoint(0, None, [], None, b""), peerfl.Config(), None, torch.device("cuda:3")
         )
 
 

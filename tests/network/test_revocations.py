@@ -10,7 +10,7 @@ import torch
 
 import peerfl
 from peerfl.config import Config
-from peerfl.network.members import Roster
+from peerfl.network.members import MemberList
 from peerfl.status import page
 from peerfl.status.state import RunState
 from scripts.federation import Federation
@@ -48,12 +48,12 @@ def federation(tmp_path):
 
 def following(federation):
     """Returns a function that saves a text, and gives alpha's neighbours after that."""
-    roster = Roster(Config(**federation.options(0), nodes=4))
+    member_list = MemberList(Config(**federation.options(0), nodes=4))
 
     def save(text):
         federation.path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        roster.refresh(lambda message: None)
-        return roster.topology.neighbours(0, 0)
+        member_list.refresh(lambda message: None)
+        return member_list.topology.neighbours(0, 0)
 
     return save
 
@@ -186,7 +186,7 @@ def test_a_released_folder_keeps_its_revocations_and_may_have_members_renamed(fe
     site = released_folder(federation, links={1: link("beta", "revoked")})
     federation.path.write_text(WHOLE.replace("name: alpha", "name: first"))
     config = Config(**federation.options(2), nodes=4, out=site.out, resume=True)
-    assert Roster(config).contacts() == [0]
+    assert MemberList(config).contacts() == [0]
 
 
 @pytest.mark.slow

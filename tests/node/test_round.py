@@ -7,7 +7,7 @@ from torch import nn
 
 import peerfl
 from peerfl.cli import main
-from peerfl.defense.base import Work
+from peerfl.defense.base import TrainingStats
 from peerfl.node.round import Round
 from peerfl.protocol.exchange import Exchange
 from tests.support.rig import Network, cluster, plug, simulate
@@ -30,13 +30,13 @@ def test_a_parameter_that_trains_unexchanged_is_named(change, name):
     model, round = round_with_a_frozen_layer()
     change(model)
     with pytest.raises(peerfl.InputError, match=f"{name} trains, but it was frozen or absent"):
-        round.exchange(Work())
+        round.exchange(TrainingStats())
 
 
 def test_a_frozen_parameter_that_is_changed_by_hand_is_named(caplog):
     model, round = round_with_a_frozen_layer()
     model[0].bias.data += 1
-    round.exchange(Work())
+    round.exchange(TrainingStats())
     assert "0.bias is frozen, yet it changed" in caplog.text
 
 
@@ -46,7 +46,7 @@ def test_a_buffer_that_changes_its_shape_is_named():
     round = Round(Network([model]).members[0], 0)
     model.queue = torch.zeros(5)
     with pytest.raises(peerfl.InputError, match="--personal queue"):
-        round.exchange(Work())
+        round.exchange(TrainingStats())
 
 
 class Eraser(peerfl.Attack):
@@ -77,7 +77,7 @@ def test_memory_by_rank_grows_with_the_members():
     member = network.members[0]
     trust = member.rule.memory["trust"].tolist()
     member.config = member.config.replace(nodes=5)
-    exchange = Round(member, 1).exchange(Work())
+    exchange = Round(member, 1).exchange(TrainingStats())
     next(exchange.steps())
     assert member.rule.memory["trust"].tolist() == [*trust, 0, 0]
 

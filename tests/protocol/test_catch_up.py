@@ -39,7 +39,7 @@ def side(tracker, exchange, here):
         exchange.adopt(*median)
 
 
-def meet(network, trackers, present, alter=lambda sender, number, message: message):
+def rendezvous(network, trackers, present, alter=lambda sender, number, message: message):
     """The steps before one exchange. `alter` gives what arrives, or None for nothing."""
     exchanges = [member.exchange(5, Stopwatch()) for member in network.members]
     sides = [
@@ -60,7 +60,7 @@ def join(models, judge=None, lost=None, stale=(), absent=0):
     network = Network([np.zeros(DIM), *models, *HONEST[:absent]])
     newcomer, here = network.members[0], set(range(1 + len(models)))
     newcomer.judge = judge or newcomer.judge
-    newcomer.start.copy_(newcomer.flat.vector - 0.25)  # as if it had trained
+    newcomer.start.copy_(newcomer.replica.vector - 0.25)  # as if it had trained
     trackers = [CatchUp(newcomer=True) for _ in network.members]
     for rank in (0, *stale):
         trackers[rank].skip()
@@ -69,7 +69,7 @@ def join(models, judge=None, lost=None, stale=(), absent=0):
     def alter(sender, number, message):
         return None if sender == lost and number >= 2 else message
 
-    exchange = meet(network, trackers, present, alter)[0]
+    exchange = rendezvous(network, trackers, present, alter)[0]
     np.testing.assert_allclose(exchange.context.w - exchange.context.start, 0.25, atol=1e-5)
     return network.models[0], exchange.caught_up_from
 
@@ -147,10 +147,10 @@ def live_through(seed):
         here = set(range(nodes)) - skipping - {j for j in cut if round < cut[j]}
         present = [sorted(here - {j}) if j in here else [] for j in range(nodes)]
         for j in honest:
-            network.members[j].flat.vector.add_(torch.tensor(rng.normal(size=DIM)).float())
+            network.members[j].replica.vector.add_(torch.tensor(rng.normal(size=DIM)).float())
         before = network.models[honest]
         playing = [CatchUp(False) if j in skipping else trackers[j] for j in range(nodes)]
-        exchanges = meet(network, playing, present, alter)
+        exchanges = rendezvous(network, playing, present, alter)
         for j in skipping:
             trackers[j].skip()
         after = network.models[honest]

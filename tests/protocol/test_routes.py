@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from peerfl import InputError, Verdict
-from peerfl.defense import needs
+from peerfl.defense import capabilities
 from peerfl.defense.rules.peerguard import PeerGuard
 from peerfl.defense.rules.radius import SketchGuard
 from peerfl.support.stopwatch import Stopwatch
@@ -48,7 +48,7 @@ def test_a_rule_keeps_no_copy_of_a_model_between_rounds_but_in_its_memory(option
 
 def test_a_whole_model_is_sent_without_a_copy_and_let_go_once_it_is_summed():
     member = Network(cluster(3, DIM), rule="fedavg").members[0]
-    before = member.flat.vector.numpy().copy()
+    before = member.replica.vector.numpy().copy()
     for step in member.exchange(0, Stopwatch()).steps():
         for j in step.incoming:
             message = step.outgoing[j] + 3 * (step.name == "model")
@@ -56,8 +56,8 @@ def test_a_whole_model_is_sent_without_a_copy_and_let_go_once_it_is_summed():
             step.deliver(j, message)
             del message
             if step.name == "model":
-                assert step.outgoing[j] is member.flat.vector and lent() is None
-    assert np.allclose(member.flat.vector, before + 2, atol=1e-5)
+                assert step.outgoing[j] is member.replica.vector and lent() is None
+    assert np.allclose(member.replica.vector, before + 2, atol=1e-5)
 
 
 class Stricter(SketchGuard):
@@ -112,4 +112,4 @@ def test_a_subclass_of_peerguard_has_its_add_and_mix_called():
 def test_a_subclass_with_a_hook_for_whole_models_is_refused_shares(name):
     network = Network(cluster(4), rule=f"{__name__}:{name}", pull_budget=1)
     with pytest.raises(InputError, match="needs whole models"):
-        needs.check(network.members[0].rule, network.config)
+        capabilities.check(network.members[0].rule, network.config)

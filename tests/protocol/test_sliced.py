@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import peerfl
-from peerfl.defense import needs
+from peerfl.defense import capabilities
 from peerfl.defense.blocks import BlockRange, Layout
 from peerfl.node.member import make_rule
 from peerfl.support.stopwatch import Stopwatch
@@ -23,7 +23,7 @@ COMPRESSED = {"compress": True, "sketch_size": 1000}
 def asked(network, rank, neighbour, round=0):
     """The mask of what a node asked of its neighbour, read from the request itself."""
     first, count = network.sent["request", rank, neighbour][2:4].astype(int).tolist()
-    layout = Layout(len(network.members[0].flat.parameters), network.config.seed, round)
+    layout = Layout(len(network.members[0].replica.parameters), network.config.seed, round)
     return layout.mask(BlockRange(first, count)).numpy()
 
 
@@ -205,7 +205,7 @@ def test_buffers_are_dealt_too_and_travel_uncoded():
 
 
 def test_shares_are_as_large_as_the_data_behind_them():
-    work = [peerfl.defense.base.Work(1, samples) for samples in (10, 10, 30)]
+    work = [peerfl.defense.base.TrainingStats(1, samples) for samples in (10, 10, 30)]
     models = cluster(3, DIM)
     network = Network(models, pull_budget=1, weigh="samples").play(work=work)
     assert [asked(network, 0, j).mean().round(2) for j in (1, 2)] == [0.25, 0.75]
@@ -234,5 +234,5 @@ def test_what_cannot_work_is_refused_by_name(tmp_path, options, message):
 def test_a_user_s_rule_that_only_screens_takes_shares():
     models = cluster(5, DIM)
     network = Network(models, rule=plug("EvenRanks"), pull_budget=1).play()
-    needs.check(make_rule(network.config), network.config)
+    capabilities.check(make_rule(network.config), network.config)
     assert np.allclose(network.models[0], expected(network, models, [2, 4]), atol=1e-6)

@@ -11,7 +11,7 @@ import torch
 
 from peerfl.config import Config
 from peerfl.launch import worker
-from peerfl.network.addresses import Place
+from peerfl.network.addresses import Endpoint
 from peerfl.network.channel import Status
 from peerfl.network.mesh import Mesh
 from peerfl.results.entry import enter
@@ -199,10 +199,10 @@ class Network(ExitStack):
     def _work(self, node, config):
         folder = NodeFolder(self.out, node.rank)
         with enter(config, folder):
-            worker.work(config, Place(node.rank, None, [], self.out, b""), folder)
+            worker.work(config, Endpoint(node.rank, None, [], self.out, b""), folder)
 
-    def _connect(self, config, place, *_):
-        node, topology = self.nodes[place.rank], Topology.of(config)
+    def _connect(self, config, endpoint, *_):
+        node, topology = self.nodes[endpoint.rank], Topology.of(config)
         contacts = topology.contacts(node.rank)
         channel = MemoryChannel(node, contacts, self.nodes)
         mesh = Mesh(config, node.rank, channel, contacts, node.clock)

@@ -9,8 +9,8 @@ from hypothesis import settings
 from torch import nn
 
 import peerfl
-from peerfl.learning.flat import FlatModel
-from peerfl.node.member import Member
+from peerfl.learning.replica import Replica
+from peerfl.node.member import NodeState
 from peerfl.support.stopwatch import Stopwatch
 from peerfl.topology import Topology
 
@@ -59,13 +59,13 @@ class Network:
         self.honest = [rank for rank in range(config.nodes) if rank not in config.attackers]
         topology = Topology.of(config)
         self.members = [
-            Member(config, rank, FlatModel(_module(model)), topology, Bowl(), Bowl())
+            NodeState(config, rank, Replica(_module(model)), topology, Bowl(), Bowl())
             for rank, model in enumerate(models)
         ]
 
     @property
     def models(self):
-        return np.stack([member.flat.vector.numpy() for member in self.members])
+        return np.stack([member.replica.vector.numpy() for member in self.members])
 
     def play(self, round=0, trained=None, silent=(), work=None, order=list):
         """One round, from the `trained` vectors if given. `silent` has (step, sender) pairs.
@@ -76,7 +76,7 @@ class Network:
         for rank, member in enumerate(self.members):
             member.snapshot.take()
             if trained is not None:
-                member.flat.vector.copy_(torch.as_tensor(trained[rank]))
+                member.replica.vector.copy_(torch.as_tensor(trained[rank]))
             member.snapshot.note_changes()
             exchanges.append(member.exchange(round, Stopwatch(), work and work[rank]))
         self.sent = {}
@@ -95,7 +95,7 @@ class Network:
                         step.received[sender] = steps[sender].sent[rank] = message.nbytes
                         step.deliver(sender, message)
         for member in self.members:
-            member.flat.write()
+            member.replica.write()
         self.records = [exchange.record() for exchange in exchanges]
         return self
 

@@ -12,7 +12,7 @@ from peerfl.network import frames
 from peerfl.network.frames import CHUNK, GRANT, MIN_CHUNK, RECEIPT, SMALL, STATUS, pack
 from peerfl.network.grpc import dialing
 from peerfl.network.grpc.handshake import Handshake, chunk_size
-from peerfl.network.members import Roster
+from peerfl.network.members import MemberList
 from peerfl.network.parameters import Parameters
 from scripts.federation import Federation
 from tests.support.harness import TASK, flags, free_port
@@ -68,7 +68,7 @@ class Members(Federation):
 
 def handshake_of(federation, rank, parameters=None, **options):
     config = Config(**federation.options(rank) | {"nodes": 1} | options)
-    return config, Handshake(Roster(config), parameters or Parameters({}), chunk_size(config))
+    return config, Handshake(MemberList(config), parameters or Parameters({}), chunk_size(config))
 
 
 class Hostile:
@@ -76,7 +76,7 @@ class Hostile:
 
     def __init__(self, handshake, victim):
         self._lines = queue.SimpleQueue()
-        self._channel = dialing._channel(handshake, handshake.roster.members[victim])
+        self._channel = dialing._channel(handshake, handshake.member_list.members[victim])
         method = self._channel.stream_stream(f"/{dialing.SERVICE}/{dialing.METHOD}")
         self._stream = method(frame for line in iter(self._lines.get, None) for frame in line)
         self.send([handshake.hello(victim)])

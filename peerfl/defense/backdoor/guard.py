@@ -66,7 +66,7 @@ class AntiBackdoor:
             return {}
         offered = list(models.values())
         # One switch to eval mode, where each trial would make its own.
-        with self.model.flat.trying(context.w):
+        with self.model.replica.trying(context.w):
             rows = self.invert_triggers(context, _probe(context.start, offered), context.start)
             step_ratios = [context.step_ratio(rank) for rank in models]
             scores = self.anomaly_scores(context.start, context.w, offered, step_ratios, rows)
@@ -93,7 +93,7 @@ class AntiBackdoor:
         order = np.random.default_rng(context.private_seed("unlearn"))
         rows = torch.from_numpy(order.permutation(self.model.size)[:count])
         gradient, loss = torch.zeros_like(context.w), 0.0
-        with self.model.flat.trying(context.w), torch.enable_grad(), without_cudnn():
+        with self.model.replica.trying(context.w), torch.enable_grad(), without_cudnn():
             for pattern, target in zip(patterns.split(1), classes.tolist(), strict=True):
                 scores = self.model.present_scores(rows, search.with_blank(pattern))
                 if (response := search.responses(scores)[0, target]) > 0:

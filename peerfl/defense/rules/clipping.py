@@ -27,7 +27,7 @@ class ClippedGossip(HoldingRule):
             result.add_(model - w, alpha=clip / (len(models) + 1))
         return result, list(models)
 
-    def concern(self, degree: int) -> str | None:
+    def warning(self, degree: int) -> str | None:
         f = self.config.attackers_among(degree)
         if degree > 2 * f:
             return None

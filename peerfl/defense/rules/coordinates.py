@@ -22,7 +22,7 @@ class TrimmedMean(HoldingRule):
         cut = min(self.trim(), (len(rows) - 1) // 2)
         return torch.stack(rows[cut : len(rows) - cut]).mean(dim=0), list(models)
 
-    def concern(self, degree: int) -> str | None:
+    def warning(self, degree: int) -> str | None:
         return honest_majority(self.config, degree)
 
 

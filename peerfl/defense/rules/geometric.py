@@ -26,7 +26,7 @@ class GeometricMedian(HoldingRule):
     def fewest_models(self, degree: int) -> int:
         return enough_for_a_median(self.config, degree)
 
-    def concern(self, degree: int) -> str | None:
+    def warning(self, degree: int) -> str | None:
         return honest_majority(self.config, degree)
 
 

@@ -46,7 +46,7 @@ class Krum(HoldingRule):
     def own_weight(self) -> float:
         return 0.0  # the winner's statistics go with its weights
 
-    def concern(self, degree: int) -> str | None:
+    def warning(self, degree: int) -> str | None:
         return _concern(self.config, degree)
 
 
@@ -90,5 +90,5 @@ class SketchKrum(Rule):
     def own_weight(self) -> float:
         return 0.0
 
-    def concern(self, degree: int) -> str | None:
+    def warning(self, degree: int) -> str | None:
         return _concern(self.config, degree)

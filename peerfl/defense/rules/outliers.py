@@ -22,7 +22,7 @@ class Ios(HoldingRule):
             del kept[max(kept, key=lambda j: distance(mean, kept[j]))]
         return mean_of([w, *kept.values()]), list(kept)
 
-    def concern(self, degree: int) -> str | None:
+    def warning(self, degree: int) -> str | None:
         return honest_majority(self.config, degree)
 
 
@@ -39,5 +39,5 @@ class Gts(HoldingRule):
         kept = sorted(sorted(models, key=lambda j: distance(w, models[j]))[:count])
         return w.lerp(mean_of([models[j] for j in kept]), count / (len(models) + 1)), kept
 
-    def concern(self, degree: int) -> str | None:
+    def warning(self, degree: int) -> str | None:
         return honest_majority(self.config, degree)

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from functools import partial
 
-from peerfl.network.addresses import Place
+from peerfl.network.addresses import Endpoint
 from peerfl.network.channel import Refuse, Serve
 from peerfl.network.frames import Breach
 from peerfl.network.gloo.encrypted import LARGEST_CHUNK, EncryptedLink
@@ -36,14 +36,14 @@ PROBE_SECONDS = 2.5  # for two heartbeats, which come a second apart at most
 class GlooChannel:
     def __init__(
         self,
-        place: Place,
+        endpoint: Endpoint,
         parameters: Parameters,
         contacts: list[int],
         insecure: bool = False,
         chunk: int = LARGEST_CHUNK,
     ) -> None:
-        self.place, self.contacts = place, contacts
-        self.handshake = Handshake(place.rank, parameters, place.secret, insecure, chunk)
+        self.endpoint, self.contacts = endpoint, contacts
+        self.handshake = Handshake(endpoint.rank, parameters, endpoint.secret, insecure, chunk)
         self._stopping = threading.Event()
         self._lock = threading.Lock()
         self._threads = Threads()
@@ -56,7 +56,7 @@ class GlooChannel:
         self._serve, self._refuse = serve, refuse
         self._threads.spawn(self._listen)
         for peer in self.contacts:
-            if peer < self.place.rank:
+            if peer < self.endpoint.rank:
                 self._threads.spawn(self._dial, peer)
 
     def name(self, rank: int) -> str:
@@ -82,11 +82,11 @@ class GlooChannel:
         pause = FIRST_RETRY
         while not self._stopping.is_set():
             try:
-                with socket.create_connection(self.place.addresses[peer], SECONDS) as connection:
+                with socket.create_connection(self.endpoint.addresses[peer], SECONDS) as connection:
                     session = self.handshake.dial(connection, peer)
                     records = Records(connection, session)
                     if records.read(time.monotonic() + SECONDS + PROBE_SECONDS) != FREE:
-                        raise Mismatch(peer, f"another node has --rank {self.place.rank} there")
+                        raise Mismatch(peer, f"another node has --rank {self.endpoint.rank} there")
                     self._open(session, records)
                 pause = FIRST_RETRY
             except (Refusal, Breach, OSError) as error:
@@ -95,7 +95,7 @@ class GlooChannel:
             self._stopping.wait(pause)
 
     def _listen(self) -> None:
-        listener = self.place.listener
+        listener = self.endpoint.listener
         assert listener
         listener.setblocking(False)
         poll = select.poll()
@@ -126,7 +126,7 @@ class GlooChannel:
                 finally:
                     with self._lock:
                         self._strangers.pop(connection, None)
-                if session.peer > self.place.rank and session.peer in self.contacts:
+                if session.peer > self.endpoint.rank and session.peer in self.contacts:
                     self._admit(session, Records(connection, session))
             except (Refusal, OSError) as error:
                 self._report(error, "a caller")
@@ -152,7 +152,7 @@ class GlooChannel:
     def _open(self, session: Session, records: Records) -> None:
         peer, connection = session.peer, records.connection
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        twin = partial(self._warn, f"another node was started with --rank {self.place.rank}")
+        twin = partial(self._warn, f"another node was started with --rank {self.endpoint.rank}")
         try:
             link = self._links[peer] = (
                 GlooLink(connection, session.dialed, twin)
@@ -173,7 +173,7 @@ class GlooChannel:
         self._faults[peer] += 1
         if (count := self._faults[peer]).bit_count() == 1:
             log.warning(
-                f"node {self.place.rank}: node {peer}: we ended the link, for it {fault}"
+                f"node {self.endpoint.rank}: node {peer}: we ended the link, for it {fault}"
                 + (f" ({count} times so far)" if count > 1 else "")
             )
 
@@ -190,4 +190,4 @@ class GlooChannel:
         """Once only, for dialling goes on."""
         if message not in self._warned and not self._stopping.is_set():
             self._warned.add(message)
-            log.warning(f"node {self.place.rank}: {message}{detail}")
+            log.warning(f"node {self.endpoint.rank}: {message}{detail}")

@@ -18,7 +18,7 @@ from peerfl.network.frames import Goodbye
 from peerfl.network.grpc.dialing import UNLISTED, Call, check_dates, deadline
 from peerfl.network.grpc.handshake import EXPELLED, Finding, Handshake, Refused, is_check
 from peerfl.network.grpc.listening import Listener, own_address
-from peerfl.network.members import Entry
+from peerfl.network.members import Member
 from peerfl.network.presence import heartbeat_interval
 from peerfl.network.stream import StreamLink
 from peerfl.network.threads import Threads
@@ -44,7 +44,7 @@ UNREACHED = ("name", "port", "proxy")
 
 class GrpcChannel:
     def __init__(self, config: Config, handshake: Handshake) -> None:
-        self.config, self.handshake, self.roster = config, handshake, handshake.roster
+        self.config, self.handshake, self.member_list = config, handshake, handshake.member_list
         self._findings: dict[int, Finding] = {}
         self.faults: dict[int, list[str]] = {}  # the last few of each neighbour
         self.goodbye = Goodbye.LEAVING  # what `stop` says
@@ -63,19 +63,19 @@ class GrpcChannel:
 
     def start(self, serve: Serve, refuse: Refuse) -> None:
         self._serve, self._refuse = serve, refuse
-        if address := own_address(self.config, self.roster):
-            self._listener = Listener(address, self.roster, self._answer, self.config.timeout)
-        self.follow_roster()
+        if address := own_address(self.config, self.member_list):
+            self._listener = Listener(address, self.member_list, self._answer, self.config.timeout)
+        self.follow_members()
 
-    def follow_roster(self) -> None:
-        for entry in self.roster.members:
+    def follow_members(self) -> None:
+        for entry in self.member_list.members:
             if entry.revoked:
                 with self._lock:
                     if link := self._links.get(entry.rank):
                         link.end(Goodbye.REVOKED)
                 self._note(entry.rank, REVOKED)
         with self._lock:
-            for peer in set(self.roster.contacts()) - self._dialed:
+            for peer in set(self.member_list.contacts()) - self._dialed:
                 self._dialed.add(peer)
                 self._threads.spawn(self._keep_dialing, peer)
 
@@ -85,7 +85,9 @@ class GrpcChannel:
             return sorted(self._dialed | self._findings.keys())
 
     def finding(self, peer: int) -> Finding:
-        return SUSPENDED if peer in self.roster.suspended else self._findings.get(peer, WAITING)
+        return (
+            SUSPENDED if peer in self.member_list.suspended else self._findings.get(peer, WAITING)
+        )
 
     def traffic(self, peer: int) -> dict[str, int]:
         with self._lock:
@@ -93,7 +95,7 @@ class GrpcChannel:
             return {name: self._traffic[peer, name] + getattr(link, name, 0) for name in names}
 
     def name(self, rank: int) -> str:
-        return str(self.roster.members[rank])
+        return str(self.member_list.members[rank])
 
     def diagnosis(self) -> str:
         return " ".join(f"{self.name(j)}: {self.finding(j).why}." for j in self.known()[:8])
@@ -112,18 +114,20 @@ class GrpcChannel:
             self._listener.close()
 
     def _keep_dialing(self, peer: int) -> None:
-        pause, roster = FIRST_RETRY, self.roster
-        while not (self._stopping.is_set() or roster.members[peer].revoked):
-            our_turn = roster.rank > peer or not roster.own.address
+        pause, member_list = FIRST_RETRY, self.member_list
+        while not (self._stopping.is_set() or member_list.members[peer].revoked):
+            our_turn = member_list.rank > peer or not member_list.own.address
             # If it is the other's turn, a probe still tells why its call does not come.
             curious = self.finding(peer).step not in ("lost", "left", "finished", "fault")
-            idle = not (peer in self._links or peer in roster.suspended or self._is_banned(peer))
-            if roster.members[peer].address and idle and (our_turn or curious):
+            idle = not (
+                peer in self._links or peer in member_list.suspended or self._is_banned(peer)
+            )
+            if member_list.members[peer].address and idle and (our_turn or curious):
                 began = time.monotonic()
                 self._dial(peer, probe=not our_turn)
                 if our_turn and time.monotonic() - began > LAST_RETRY:
                     pause = FIRST_RETRY / 2
-            elif idle and (finding := check_dates(roster, peer)):
+            elif idle and (finding := check_dates(member_list, peer)):
                 self._note(peer, finding)  # TLS refuses its calls without telling us
             pause = min(2 * pause, LAST_RETRY)
             self._stopping.wait(pause)
@@ -141,7 +145,7 @@ class GrpcChannel:
             call.close()
 
     def _answer(
-        self, entry: Entry, requests: Iterator[bytes], context: grpc.ServicerContext
+        self, entry: Member, requests: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
         """Runs in a thread of gRPC's, which goes on to send the link's frames."""
         peer = entry.rank
@@ -161,7 +165,7 @@ class GrpcChannel:
                     self._note(peer, refusal.finding)
                 yield self.handshake.hello(peer)  # so that the caller, too, can name the cause
                 return
-            if peer not in self.roster.contacts() or peer in self.roster.suspended:
+            if peer not in self.member_list.contacts() or peer in self.member_list.suspended:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no edge")
             if not hello.probe and self._still_speaks(peer):
                 self._warn(peer, f"two nodes use the key of {entry}; the later one is refused")
@@ -206,7 +210,7 @@ class GrpcChannel:
             self._links[peer], self._findings[peer] = link, LINKED
             if self._stopping.is_set():
                 link.end(self.goodbye)
-            elif self.roster.members[peer].revoked:
+            elif self.member_list.members[peer].revoked:
                 link.end(Goodbye.REVOKED)
         self._serve(peer, link)
         with self._lock:
@@ -245,7 +249,7 @@ class GrpcChannel:
 
     def _note(self, peer: int, finding: Finding) -> None:
         """Keeps what we have learnt of a neighbour that is not linked."""
-        entry = self.roster.members[peer]
+        entry = self.member_list.members[peer]
         finding = REVOKED if entry.revoked else finding
         if self._stopping.is_set():
             return
@@ -271,7 +275,7 @@ class GrpcChannel:
             warned = self._warned.setdefault(peer, set())
             if message not in warned and len(warned) < MAX_WARNINGS:
                 warned.add(message)
-                log.warning(f"node {self.roster.rank}: {message}")
+                log.warning(f"node {self.member_list.rank}: {message}")
 
 
 def _frames(requests: Iterator[bytes]) -> Iterator[bytes]:

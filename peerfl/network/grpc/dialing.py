@@ -14,7 +14,7 @@ from peerfl.network.addresses import format_address
 from peerfl.network.frames import MAX_FRAME
 from peerfl.network.grpc import proxies
 from peerfl.network.grpc.handshake import CHECK, EXPELLED, SECONDS, Finding, Handshake, Refused
-from peerfl.network.members import Entry, Roster
+from peerfl.network.members import Member, MemberList
 from peerfl.network.stream import StreamLink
 
 SERVICE, METHOD = "peerfl.Sites", "Link"
@@ -74,7 +74,7 @@ class Call:
     """One attempt to reach a neighbour. `cancel` is safe from any thread."""
 
     def __init__(self, handshake: Handshake, peer: int, probe: int = False) -> None:
-        self._handshake, self._entry = handshake, handshake.roster.members[peer]
+        self._handshake, self._entry = handshake, handshake.member_list.members[peer]
         self._link: Future[StreamLink | None] = Future()
         self._channel = _channel(handshake, self._entry)
         method = self._channel.stream_stream(f"/{SERVICE}/{METHOD}")
@@ -92,7 +92,7 @@ class Call:
         except grpc.RpcError as error:
             finding = _explain(error, self._entry)
             if finding.step == "certificate":
-                finding = check_dates(self._handshake.roster, self._entry.rank) or finding
+                finding = check_dates(self._handshake.member_list, self._entry.rank) or finding
             raise Refused(finding) from None
 
     def open(self) -> StreamLink:
@@ -118,9 +118,9 @@ class Call:
 
 def probe(handshake: Handshake, peer: int) -> Finding:
     """Tries a neighbour as a run would, but opens no link and disturbs none."""
-    if handshake.roster.members[peer].address is None:
+    if handshake.member_list.members[peer].address is None:
         waiting = Finding("waiting", "it has no address, so it must call us")
-        return check_dates(handshake.roster, peer) or waiting
+        return check_dates(handshake.member_list, peer) or waiting
     call = Call(handshake, peer, CHECK)
     try:
         with deadline(call.cancel):
@@ -132,29 +132,29 @@ def probe(handshake: Handshake, peer: int) -> Finding:
     return Finding("ok", "it answers, and its settings fit")
 
 
-def check_dates(roster: Roster, peer: int) -> Finding | None:
+def check_dates(member_list: MemberList, peer: int) -> Finding | None:
     """TLS refuses a certificate that is out of date like any other, so we look for ourselves."""
-    for whose, entry in (("its", roster.members[peer]), ("our", roster.own)):
+    for whose, entry in (("its", member_list.members[peer]), ("our", member_list.own)):
         if problem := keys.out_of_date(entry.certificate):
             why = f"{whose} certificate {problem}, by our clock; is a clock wrong?"
             return Finding("certificate", why)
     return None
 
 
-def _channel(handshake: Handshake, entry: Entry) -> grpc.Channel:
+def _channel(handshake: Handshake, entry: Member) -> grpc.Channel:
     assert entry.address
-    roster = handshake.roster
+    member_list = handshake.member_list
     credentials = grpc.ssl_channel_credentials(
         entry.certificate.public_bytes(keys.PEM),  # the only root, which pins it
-        keys.key_pem(roster.key),
-        roster.own.certificate.public_bytes(keys.PEM),
+        keys.key_pem(member_list.key),
+        member_list.own.certificate.public_bytes(keys.PEM),
     )
     target = f"dns:///{format_address(entry.address)}"
     options = [*OPTIONS, *DIAL_OPTIONS, *proxies.options(entry.address[0])]
     return grpc.secure_channel(target, credentials, options)
 
 
-def _explain(error: Any, entry: Entry) -> Finding:
+def _explain(error: Any, entry: Member) -> Finding:
     assert entry.address
     code, address = error.code(), format_address(entry.address)
     if code in REFUSALS:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from peerfl.config import Config
 from peerfl.network import keys
 from peerfl.network.frames import MAX_CHUNK, MIN_CHUNK
-from peerfl.network.members import Entry, Roster
+from peerfl.network.members import Member, MemberList
 from peerfl.network.parameters import SIZE, Parameters
 
 MAGIC, VERSION = b"peerfl", 1
@@ -54,13 +54,15 @@ def chunk_size(config: Config) -> int:
 
 @dataclass(frozen=True)
 class Handshake:
-    roster: Roster
+    member_list: MemberList
     parameters: Parameters
     chunk: int = MAX_CHUNK
 
     def hello(self, peer: int, probe: int = False) -> bytes:
-        header = HEADER.pack(MAGIC, VERSION, SIZE, self.roster.rank, peer, self.chunk, probe)
-        return b"".join([header, self.parameters.digests(), *map(_digest, self.roster.members)])
+        header = HEADER.pack(MAGIC, VERSION, SIZE, self.member_list.rank, peer, self.chunk, probe)
+        return b"".join(
+            [header, self.parameters.digests(), *map(_digest, self.member_list.members)]
+        )
 
     def check(self, peer: int, hello: bytes) -> Hello:
         """Raises `Refused` unless the holder of this rank's key fits our run."""
@@ -69,11 +71,11 @@ class Handshake:
         if not fields or fields[:3] != (MAGIC, VERSION, SIZE):
             raise Refused(Finding("setting", "it runs another version of peerfl"))
         sender, addressee, chunk, probe = fields[3:]
-        members, problems = self.roster.members, []
+        members, problems = self.member_list.members, []
         if sender != peer:
             owner = members[sender] if sender < len(members) else f"node {sender}"
             problems.append(f"it claims the rank of {owner}")
-        elif addressee != self.roster.rank:
+        elif addressee != self.member_list.rank:
             problems.append(f"it took us for node {addressee}")
         if entry := _first_difference(members, hello[start:]):
             problems.append(f"its members file first differs from ours where we list {entry}")
@@ -88,11 +90,11 @@ def is_check(hello: bytes) -> bool:
     return len(hello) >= HEADER.size and HEADER.unpack_from(hello)[-1] == CHECK
 
 
-def _digest(entry: Entry) -> bytes:
+def _digest(entry: Member) -> bytes:
     return keys.digest(entry.certificate)[:DIGEST_SIZE]
 
 
-def _first_difference(members: list[Entry], theirs: bytes) -> Entry | None:
+def _first_difference(members: list[Member], theirs: bytes) -> Member | None:
     """Within the part that both lists have."""
     for entry, start in zip(members, range(0, len(theirs), DIGEST_SIZE), strict=False):
         if theirs[start : start + DIGEST_SIZE] != _digest(entry):

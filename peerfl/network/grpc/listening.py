@@ -13,9 +13,9 @@ from peerfl.network import keys
 from peerfl.network.addresses import Address, bind_address, format_address, parse_address
 from peerfl.network.grpc.dialing import METHOD, NEVER, OPTIONS, SERVICE
 from peerfl.network.grpc.handshake import SECONDS
-from peerfl.network.members import Entry, Roster
+from peerfl.network.members import Member, MemberList
 
-Answer = Callable[[Entry, Iterator[bytes], grpc.ServicerContext], Iterator[bytes]]
+Answer = Callable[[Member, Iterator[bytes], grpc.ServicerContext], Iterator[bytes]]
 MAX_CALLS = 512
 LISTEN_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second node on this port would take half the calls
@@ -26,9 +26,9 @@ LISTEN_OPTIONS = [
 ]
 
 
-def own_address(config: Config, roster: Roster) -> Address | None:
+def own_address(config: Config, member_list: MemberList) -> Address | None:
     """Where this member listens, if it does."""
-    address = parse_address(config.listen) if config.listen else roster.own.address
+    address = parse_address(config.listen) if config.listen else member_list.own.address
     return bind_address(address) if address else None
 
 
@@ -45,8 +45,10 @@ def _stall_options(timeout: float) -> list[tuple[str, int]]:
 
 
 class Listener:
-    def __init__(self, address: Address, roster: Roster, answer: Answer, timeout: float) -> None:
-        self._roster, self._answer = roster, answer
+    def __init__(
+        self, address: Address, member_list: MemberList, answer: Answer, timeout: float
+    ) -> None:
+        self._member_list, self._answer = member_list, answer
         self._listed = 0
         self._pool = ThreadPoolExecutor(MAX_CALLS)
         method = grpc.stream_stream_rpc_method_handler(self._authenticate)
@@ -65,11 +67,11 @@ class Listener:
 
     def _roots(self) -> grpc.ServerCertificateConfiguration | None:
         """None if nothing has changed. Revoked members stay, so that they are refused by name."""
-        roster, members = self._roster, self._roster.members
+        member_list, members = self._member_list, self._member_list.members
         if len(members) == self._listed:
             return None
         self._listed = len(members)
-        ours = keys.key_pem(roster.key), roster.own.certificate.public_bytes(keys.PEM)
+        ours = keys.key_pem(member_list.key), member_list.own.certificate.public_bytes(keys.PEM)
         roots = b"".join(each.certificate.public_bytes(keys.PEM) for each in members)
         return grpc.ssl_server_certificate_configuration([ours], roots)
 
@@ -79,7 +81,7 @@ class Listener:
         # The whole certificate must be listed: TLS would also admit one that a member has signed.
         (pem,) = context.auth_context()["x509_pem_cert"]
         certificate = x509.load_pem_x509_certificate(pem)
-        for entry in self._roster.members:
+        for entry in self._member_list.members:
             if entry.certificate == certificate:
                 return self._answer(entry, requests, context)
         context.abort(grpc.StatusCode.UNAUTHENTICATED, "not a member")

@@ -11,38 +11,38 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from peerfl.config import Config
-from peerfl.network.addresses import Place
+from peerfl.network.addresses import Endpoint
 from peerfl.network.presence import heartbeat_interval
 
 _WORD = struct.Struct("!i")  # one of these two, or the rank that was lost
 _ALIVE, _GOODBYE = -1, -2
 
 
-class Lifeline:
+class HeartbeatRing:
     """Made once all nodes are up. Raises OSError if the next one cannot be reached."""
 
-    def __init__(self, config: Config, place: Place, on_loss: Callable[[int], None]) -> None:
-        self._previous, self._on_loss = (place.rank - 1) % config.nodes, on_loss
+    def __init__(self, config: Config, endpoint: Endpoint, on_loss: Callable[[int], None]) -> None:
+        self._previous, self._on_loss = (endpoint.rank - 1) % config.nodes, on_loss
         self._closed = threading.Event()
-        address = place.addresses[(place.rank + 1) % config.nodes]
+        address = endpoint.addresses[(endpoint.rank + 1) % config.nodes]
         self._next = socket.create_connection(address, config.timeout)
-        assert place.listener
-        place.listener.settimeout(config.timeout)
+        assert endpoint.listener
+        endpoint.listener.settimeout(config.timeout)
         for loop in (self._beat, self._listen):
-            threading.Thread(target=loop, args=(config, place), daemon=True).start()
+            threading.Thread(target=loop, args=(config, endpoint), daemon=True).start()
 
     def _send(self, word: int) -> None:
         with suppress(OSError):
             self._next.sendall(_WORD.pack(word))
 
-    def _beat(self, config: Config, place: Place) -> None:
+    def _beat(self, config: Config, endpoint: Endpoint) -> None:
         while not self._closed.wait(heartbeat_interval(config)):
             self._send(_ALIVE)
 
-    def _listen(self, config: Config, place: Place) -> None:
-        assert place.listener
+    def _listen(self, config: Config, endpoint: Endpoint) -> None:
+        assert endpoint.listener
         try:
-            connection, _ = place.listener.accept()
+            connection, _ = endpoint.listener.accept()
         except OSError:
             return  # the previous node cannot reach us, and says so
         connection.settimeout(config.timeout)

@@ -23,7 +23,7 @@ from peerfl.errors import InputError
 HALVES = (torch.float16, torch.bfloat16)
 
 
-class FlatModel:
+class Replica:
     def __init__(
         self, module: nn.Module, own_storage: bool = False, personal: Sequence[str] = ()
     ) -> None:
@@ -216,5 +216,5 @@ def _can_view(tensor: Tensor) -> bool:
     return tensor.dim() < 4 or tensor.stride(1) >= tensor.stride(2)
 
 
-def make_flat(config: Config, module: nn.Module, device: torch.device | str) -> FlatModel:
-    return FlatModel(module.to(device), own_storage=True, personal=config.personal)
+def make_replica(config: Config, module: nn.Module, device: torch.device | str) -> Replica:
+    return Replica(module.to(device), own_storage=True, personal=config.personal)

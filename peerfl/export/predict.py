@@ -14,9 +14,9 @@ from peerfl.data.files.cells import looks_numeric
 from peerfl.data.files.schema import Number, Schema
 from peerfl.data.files.table import read_table
 from peerfl.errors import InputError
+from peerfl.export.folder import FORMAT, MANIFEST
 from peerfl.jobs import exported_kind
 from peerfl.results.folder import make_directory
-from peerfl.shipping.export import FORMAT, MANIFEST
 from peerfl.support import plugins
 from peerfl.support.files import read_text, refuse_to_replace, write_atomically
 

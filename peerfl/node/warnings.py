@@ -32,7 +32,7 @@ def announce(config: Config, parameters: int, folder: NodeFolder | None) -> None
     """Says the concerns at the start of a run, and keeps them for its report."""
     if folder:
         keep_warnings(folder, [])
-    _warn(list(concerns(config, parameters)), folder)
+    _warn(list(setup_warnings(config, parameters)), folder)
 
 
 def announce_gaps(perturbed: PerturbedModel | None, folder: NodeFolder | None) -> None:
@@ -48,7 +48,7 @@ def _warn(warnings: list[str], folder: NodeFolder | None) -> None:
         keep_warnings(folder, warnings_of(folder) + warnings)
 
 
-def concerns(config: Config, parameters: int | None = None) -> Iterator[str]:
+def setup_warnings(config: Config, parameters: int | None = None) -> Iterator[str]:
     topology, rule = Topology.of(config), make_rule(config)
     rounds = min(config.rounds, ROUNDS_SAMPLED) if topology.probability < 1 else 1
     lying = np.isin(range(topology.nodes), list(config.attackers))
@@ -64,7 +64,7 @@ def concerns(config: Config, parameters: int | None = None) -> Iterator[str]:
 
     yield from topology.warnings
     yield from _about_the_graph(ever, np.flatnonzero(~lying))
-    yield from islice(filter(None, map(rule.concern, attackers)), 1)
+    yield from islice(filter(None, map(rule.warning, attackers)), 1)
     yield from islice(_about_the_assumption(config, rule, attackers), 1)
     if rule.uses_sketches and parameters:
         yield from _about_the_sketch(config.sketch_size, parameters)

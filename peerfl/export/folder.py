@@ -6,9 +6,9 @@ from pathlib import Path
 
 from peerfl.config import script, settings
 from peerfl.errors import InputError, PeerflError
+from peerfl.export.vetting import choose, vet
 from peerfl.jobs import Job, make_job
 from peerfl.results.folder import NodeFolder, make_directory
-from peerfl.shipping.vetting import choose, vet
 
 FORMAT = 1
 MANIFEST = "peerfl.json"

@@ -8,7 +8,7 @@ import pytest
 
 import peerfl
 from peerfl.jobs import make_job
-from peerfl.learning.flat import FlatModel
+from peerfl.learning.replica import Replica
 from peerfl.network.parameters import Parameters
 from peerfl.topology import Topology
 from tests.support import harness
@@ -84,11 +84,11 @@ def test_the_handshake_names_another_schema_or_other_classes(tmp_path, old, new,
     options, path = sites(tmp_path, "risk"), tmp_path / "schema.json"
     command("schema", tmp_path / "site-1.csv", "--target", "risk", "--to", path)
     config = peerfl.Config(**options, schema=path)
-    flat, topology = FlatModel(make_job(config).model(0)), Topology.of(config)
-    ours = Parameters.of(config, flat, topology)
-    assert ours.difference(Parameters.of(config, flat, topology).digests()) is None
+    replica, topology = Replica(make_job(config).model(0)), Topology.of(config)
+    ours = Parameters.of(config, replica, topology)
+    assert ours.difference(Parameters.of(config, replica, topology).digests()) is None
     path.write_text(path.read_text().replace(old, new))
-    assert named in ours.difference(Parameters.of(config, flat, topology).digests())
+    assert named in ours.difference(Parameters.of(config, replica, topology).digests())
 
 
 def test_a_resumed_run_keeps_the_schema_that_it_started_with(tmp_path):

@@ -8,30 +8,28 @@ from torch import Tensor
 
 from benchmarks import baselines
 from benchmarks.baselines import State, TableSketch
-from benchmarks.neighbours import Neighbours, defend, honest, make_member, paper_model
+from benchmarks.neighbours import Neighbours, defend, honest, make_node, paper_model
 from benchmarks.results import Result, Row, Setup
 from benchmarks.timing import Action, median_seconds
-from peerfl.node.member import NodeState
+from peerfl.node.node import Node
 
 DEGREE = 16
 
 
-def plain_defence(
-    member: NodeState, neighbours: Neighbours
-) -> Callable[..., tuple[State, list[int]]]:
+def plain_defence(node: Node, neighbours: Neighbours) -> Callable[..., tuple[State, list[int]]]:
     """The baseline on the same inputs, which are put into its form beforehand."""
-    shapes = {name: tensor.shape for name, tensor in member.replica.trainable.items()}
+    shapes = {name: tensor.shape for name, tensor in node.replica.trainable.items()}
 
     def as_state(vector: Tensor) -> State:
         parts = vector.split([shape.numel() for shape in shapes.values()])
         return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
-    ranks = member.topology.neighbours(0, 0)
+    ranks = node.topology.neighbours(0, 0)
     return partial(
         baselines.defend,
-        member.config,
-        TableSketch(member.sketch),
-        as_state(member.replica.vector.clone()),
+        node.config,
+        TableSketch(node.sketch),
+        as_state(node.replica.vector.clone()),
         {j: neighbours.message("sketch", j).cpu().numpy() for j in ranks},
         {j: as_state(neighbours.message("model", j)) for j in ranks},
     )
@@ -40,13 +38,11 @@ def plain_defence(
 def measure(setup: Setup) -> Result:
     torch.set_num_threads(1)
     replica = paper_model(setup.pick("baseline", "small"), setup.device)
-    member, neighbours = (
-        make_member(replica, DEGREE, "sketchguard"),
-        Neighbours(replica.vector, DEGREE),
-    )
-    baseline = plain_defence(member, neighbours)
-    assert baseline()[1] == honest(member.topology.neighbours(0, 0))
-    ours = partial(defend, member, neighbours.send_and_receive)
+    node = make_node(replica, DEGREE, "sketchguard")
+    neighbours = Neighbours(replica.vector, DEGREE)
+    baseline = plain_defence(node, neighbours)
+    assert baseline()[1] == honest(node.topology.neighbours(0, 0))
+    ours = partial(defend, node, neighbours.send_and_receive)
     rivals: dict[str, Action] = {"peerfl": ours, "baseline": baseline}
     rivals["no re-sketch"] = partial(baseline, resketch=False)
     seconds = median_seconds(rivals, setup.pick(21, 1))

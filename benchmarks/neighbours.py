@@ -8,6 +8,7 @@ from torch import Tensor
 from peerfl.attacks.noise import DEVIATION
 from peerfl.config import Config
 from peerfl.config.datasets import DATASETS
+from peerfl.defense.base import TrainingStats
 from peerfl.defense.sketch import shared_sketch
 from peerfl.jobs import make_job
 from peerfl.learning import models
@@ -16,8 +17,7 @@ from peerfl.learning.learner import Learner
 from peerfl.learning.replica import Replica
 from peerfl.learning.seeding import seeded
 from peerfl.network.step import Step
-from peerfl.node.member import NodeState
-from peerfl.support.stopwatch import Stopwatch
+from peerfl.node.node import Node
 from peerfl.topology import Topology
 
 DEFAULTS = Config()
@@ -32,16 +32,16 @@ def paper_model(name: str, device: str = "cpu") -> Replica:
         return Replica(models.build(name, DATASETS["femnist"]).to(device), own_storage=True)
 
 
-def make_member(replica: Replica, degree: int, rule: str) -> NodeState:
+def make_node(replica: Replica, degree: int, rule: str) -> Node:
     """Rank 0, with neighbours 1 to `degree`."""
     config = Config(nodes=degree + 1, rule=rule)
     judge = DataJudge(Learner(config, 0, replica, make_job(config).shards([0])[0]))
-    return NodeState(config, 0, replica, Topology.of(config), judge, judge)
+    return Node(config, 0, replica, Topology.of(config), judge, judge)
 
 
-def defend(member: NodeState, send_and_receive: Callable[[Step], None]) -> None:
+def defend(node: Node, send_and_receive: Callable[[Step], None]) -> None:
     """Steps 2 to 8 of round 0, which must mix in the honest neighbours and no others."""
-    exchange = member.exchange(0, Stopwatch())
+    exchange = node.make_exchange(TrainingStats())
     for step in exchange.steps():
         send_and_receive(step)
     assert exchange.mixed == honest(exchange.neighbours), exchange.verdicts

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from benchmarks.feed import Feed, open_feed
-from benchmarks.neighbours import defend, make_member, paper_model
+from benchmarks.neighbours import defend, make_node, paper_model
 from benchmarks.results import GB, Result, Row, Setup
 from benchmarks.timing import median_seconds
 
@@ -36,14 +36,14 @@ def _point(setup: Setup, feed: Feed, model: str, degree: int) -> Point:
         paper_model(model, setup.device),
         partial(feed.send_and_receive, model),
     )
-    members = {rule: make_member(replica, degree, rule) for rule in RULES}
-    for rule, member in members.items():
+    nodes = {rule: make_node(replica, degree, rule) for rule in RULES}
+    for rule, node in nodes.items():
         # A few neighbours make all the buffers, in a fraction of the time.
-        small = make_member(replica, WARM_UP_DEGREE, rule)
-        small.rule = member.rule
+        small = make_node(replica, WARM_UP_DEGREE, rule)
+        small.rule = node.rule
         defend(small, send_and_receive)
     turns = min(setup.pick(7, 3), max(1, BYTES_FOR_A_POINT // (degree * replica.vector.nbytes)))
-    rivals = {rule: partial(defend, member, send_and_receive) for rule, member in members.items()}
+    rivals = {rule: partial(defend, node, send_and_receive) for rule, node in nodes.items()}
     seconds = median_seconds(rivals, turns, warm_up=False)
     return {"degree": degree, "parameters": len(replica.vector), "turns": turns, **seconds}
 

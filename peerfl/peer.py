@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from peerfl.attacks.base import Attack
+from peerfl.build import connect, make_attack, make_rule
 from peerfl.config import Config, script
 from peerfl.defense import capabilities
 from peerfl.defense.base import TrainingStats
@@ -22,13 +23,13 @@ from peerfl.learning.evaluation import as_numbers
 from peerfl.learning.optimizers import LearningRateSum
 from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.replica import Replica
-from peerfl.network.transport import connect, rejoin, run_exchange, skip_if_behind
 from peerfl.node import machine
-from peerfl.node.member import NodeState, make_attack, make_rule
-from peerfl.node.round import Round
+from peerfl.node.node import Node
+from peerfl.node.session import make_session
 from peerfl.node.warnings import announce, announce_gaps
+from peerfl.protocol.exchange import Exchange
 from peerfl.results.entry import enter, store_resumed_settings
-from peerfl.results.folder import NodeFolder, Record, make_record
+from peerfl.results.folder import NodeFolder, Record
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import write_summary
 from peerfl.support import signals
@@ -75,30 +76,35 @@ class Peer:
         perturbed = self._perturbed(inputs) if self.config.anti_backdoor else None
         self._samples, self._stored_config = samples or 0, script.describe(self.config, model)
         endpoint, judge = joining.join(self.config), _ScoreJudge(replica, score)
-        self.rank, self.nodes, self.round = endpoint.rank, self.config.nodes, 0
+        self.rank, self.nodes = endpoint.rank, self.config.nodes
         with ExitStack() as resources:
             resources.enter_context(register_optimizer_step_post_hook(self._count_step))
             if endpoint.listener:
                 resources.enter_context(endpoint.listener)
-            self._store = self._open_store(resources)
-            folder = self._store.folder if self._store else None
+            self._store = store = self._open_store(resources)
+            folder = store.folder if store else None
             announce(self.config, len(replica.parameters), folder)
             announce_gaps(perturbed, folder)
-            self._transport, topology = connect(
-                self.config, endpoint, replica, folder, self._is_done()
-            )
+            transport, topology = connect(self.config, endpoint, replica, folder, self._is_done())
             with ExitStack() as on_failure:
-                on_failure.callback(self._transport.close, linger=False)
-                self._member = NodeState(
-                    self.config, self.rank, replica, topology, judge, judge, perturbed
-                )
+                on_failure.callback(transport.close, linger=False)
+                parts = (replica, topology, judge, judge, perturbed, store)
+                self._node = Node(self.config, self.rank, *parts)
+                self._session = make_session(self._node, transport)
                 if self.config.members:
                     resources.enter_context(signals.exit_on_sigterm())
-                self._rejoin()
+                self._start()
+                if folder:
+                    store_resumed_settings(self._stored_config, folder)
                 self._begin_round()
                 on_failure.pop_all()
             self._resources: ExitStack | None = resources.pop_all()
         atexit.register(self._close_at_exit)
+
+    @property
+    def round(self) -> int:
+        """The number of rounds that are done."""
+        return self._node.round
 
     def _gather(self, file: Path | None, options: Options) -> Config:
         """A member's unfinished run is continued, since its script is started again as it is."""
@@ -139,32 +145,23 @@ class Peer:
         if folder.recorded_bytes and not self.config.resume:
             raise InputError(f"{folder.path} already holds a run; choose another out=")
         resources.enter_context(enter(self._stored_config, folder))
-        return NodeStore(self.config, folder)
+        return NodeStore(self.config.replace(checkpoint_every=self._checkpoint_every()), folder)
+
+    def _checkpoint_every(self) -> int:
+        """Only a member is resumed from its run folder."""
+        return self.config.checkpoint_every if self.config.members else 0
 
     def _is_done(self) -> bool:
-        """Whether it is resumed after its last round."""
-        return self.config.resume and self._store is not None and self._store.has_last_round()
+        return self._store is not None and self._store.has_no_round_left()
 
-    def _rejoin(self) -> None:
-        if self._store and self.config.resume:
-            done, state, _ = self._store.latest()
-            if state:
-                self._member.restore(state)
-                log.warning(f"node {self.rank}: continuing after round {done}")
-            self._go_on_after(done, self._store.folder)
-            self._store.recover(done)
-        elif self.config.members:
-            self._transport.starting_round(0)
-
-    def _go_on_after(self, done: int, folder: NodeFolder) -> None:
-        """Waits for a first neighbour. Only after that may the folder change."""
-        self.round = done
-        rejoin(self.config, self._transport, folder, done)
-        store_resumed_settings(self._stored_config, folder)
+    def _start(self) -> None:
+        self._session.start()
+        if self.round:
+            log.warning(f"node {self.rank}: continuing after round {self.round}")
 
     def _begin_round(self) -> None:
-        self._round, self._effort = Round(self._member, self.round), LearningRateSum()
-        self._round.watch.switch("train")
+        self._effort = LearningRateSum()
+        self._node.begin_round()
 
     def _count_step(self, optimizer: torch.optim.Optimizer, *call: object) -> None:
         self._effort.count(optimizer)
@@ -172,7 +169,7 @@ class Peer:
     def rounds(self) -> Iterator[int]:
         """The rounds to train in. Those that the network has left behind are passed over."""
         while self.round < self.config.rounds:
-            if self._skips():
+            if self._skip_if_behind():
                 continue
             round = self.round
             self._begin_round()
@@ -191,49 +188,31 @@ class Peer:
         if self._resources is None or self.round >= self.config.rounds:
             raise InputError(f"this Peer has ended, after {self.round} rounds")
         numbers = as_numbers(metrics, "peer.mix")
-        self._exchange()
-        record = self._record(numbers, **({"measured_before_mixing": True} if numbers else {}))
+        facts = {"measured_before_mixing": True} if numbers else {}
+        record = self._commit(self._exchange(), numbers, **facts)
         self._settle()
         return record
 
     def _settle(self) -> None:
         while self.config.rounds <= self.round < self.config.total_rounds:
-            if not self._skips():
-                self._exchange()
-                self._record({})
+            if not self._skip_if_behind():
+                self._commit(self._exchange(), {})
 
-    def _skips(self) -> bool:
-        behind = skip_if_behind(self._member, self.round, self._transport)
-        if behind:
-            self._commit(make_record(self.round, skipped=True))
+    def _skip_if_behind(self) -> bool:
+        if skipped := self._session.skip_if_behind():
             self._begin_round()
-        return behind
+        return skipped
 
     @torch.no_grad()
-    def _exchange(self) -> None:
-        self._round.watch.switch(None)
-        run_exchange(
-            self._round.exchange(TrainingStats(self._effort.total, self._samples)), self._transport
-        )
-        self._replica.write()
+    def _exchange(self) -> Exchange:
+        exchange = self._node.exchange(TrainingStats(self._effort.total, self._samples))
+        self._session.run(exchange)
+        return exchange
 
-    def _record(self, metrics: dict[str, float | None], **facts: Any) -> Record:
-        if self._store and self._round.found:
-            self._store.keep_patterns(self._round.found)
-        record = self._commit(self._round.record(metrics) | facts)
+    def _commit(self, exchange: Exchange, metrics: dict[str, float | None], **facts: Any) -> Record:
+        record = self._node.commit(exchange, metrics, **facts)
         self._begin_round()
         return record
-
-    def _commit(self, record: Record) -> Record:
-        if self._store:
-            resumable = self._checkpoints() and not record["skipped"]
-            self._store.commit(record, self._member.state if resumable else None)
-        self.round += 1
-        return record
-
-    def _checkpoints(self) -> bool:
-        """Whether this round's state is kept in the run folder."""
-        return self.config.members is not None
 
     def _close_at_exit(self) -> None:
         """After an uncaught exception nobody is waited for: NCCL's barrier would never end."""
@@ -246,9 +225,9 @@ class Peer:
         atexit.unregister(self._close_at_exit)
         with self._resources:
             self._resources = None
-            self._transport.close(linger)
-            if self._store and self.round == self.config.total_rounds:
-                self._store.export(self._replica.state())
+            self._session.transport.close(linger)
+            if self.round == self.config.total_rounds:
+                self._node.export()
             elif self._store and self.config.members:
                 self._store.folder.left.touch()
             elif self._store and self._stopped:
@@ -273,6 +252,9 @@ class _ScoreJudge:
 
     def __init__(self, replica: Replica, score: Score | None) -> None:
         self._replica, self._score = replica, score
+
+    def begin(self, round: int) -> None:
+        """The script chooses the samples."""
 
     def batch_loss(self, parameters: Tensor) -> float:
         if self._score is None:

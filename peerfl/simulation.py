@@ -22,11 +22,13 @@ from peerfl.errors import InputError
 from peerfl.jobs import Job, make_job
 from peerfl.learning import own_code
 from peerfl.learning.replica import make_replica
+from peerfl.network.step import Step
 from peerfl.node import machine
-from peerfl.node.node import Node, resume_together
+from peerfl.node.node import resume_together
 from peerfl.node.preflight import preflight
+from peerfl.node.training import TrainingNode
 from peerfl.node.warnings import announce, announce_gaps
-from peerfl.protocol.exchange import Exchange, Step
+from peerfl.protocol.exchange import Exchange
 from peerfl.results.entry import lock_run, noting_a_stop
 from peerfl.results.folder import NodeFolder, Record, check_free, prepare
 from peerfl.results.store import NodeStore
@@ -87,11 +89,12 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         for rank, shard in zip(ranks, shards, strict=True):
             replica = make_replica(config, make(rank), device)
             store = NodeStore(config, NodeFolder(out, rank))
-            nodes.append(Node(config, rank, replica, shard, topology, store))
+            nodes.append(TrainingNode(config, rank, replica, shard, topology, store))
         folders, data = [node.store.folder for node in nodes], DataChecksum(config)
         data.check(folders)
         stack.enter_context(noting_a_stop(folders))
-        first = resume_together(nodes) if config.resume else 0
+        if config.resume:
+            resume_together(nodes)
         prepare(config, ranks)  # last, when nothing is left to refuse
         job.keep_schema(out)
         data.note(folders)
@@ -102,8 +105,8 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         if on_start:
             on_start(out)
         with plugins.blame_users_frames("your code"):
-            for round in range(first, config.total_rounds):
-                _play(config, nodes, round)
+            while nodes[0].round < config.total_rounds:
+                _play(config, nodes)
         for node in nodes:
             node.export()
     return Result(out, write_summary(out))
@@ -114,8 +117,8 @@ def _make_copy(job: Job, rank: int) -> nn.Module:
         return deepcopy(job.model(rank))
 
 
-def _play(config: Config, nodes: list[Node], round: int) -> None:
-    exchanges = [node.train(round) for node in nodes]
+def _play(config: Config, nodes: list[TrainingNode]) -> None:
+    exchanges = [node.train() for node in nodes]
     if config.omniscient:
         _reveal(nodes, exchanges)
     run_exchange(exchanges)
@@ -123,14 +126,14 @@ def _play(config: Config, nodes: list[Node], round: int) -> None:
         node.finish(exchange)
 
 
-def _reveal(nodes: list[Node], exchanges: list[Exchange]) -> None:
+def _reveal(nodes: list[TrainingNode], exchanges: list[Exchange]) -> None:
     honest = [each.context for each in exchanges if each.context.rank not in each.config.attackers]
     starts = {context.rank: context.start for context in honest}
     models = {context.rank: context.w for context in honest}
     knowledge = Knowledge(models, mean_of(list(starts.values())), starts)
     for node in nodes:
-        if node.member.adversary:
-            node.member.adversary.revealed = knowledge
+        if node.adversary:
+            node.adversary.revealed = knowledge
 
 
 def run_exchange(exchanges: list[Exchange]) -> None:

@@ -13,10 +13,10 @@ from torch import nn
 
 import peerfl
 from peerfl.cli import main
-from peerfl.node.round import Round
 from peerfl.support import stopwatch
 from scripts.federation import Federation
 from tests.support.harness import free_port, records, summary
+from tests.support.rig import Network
 
 
 class Net(nn.Linear):
@@ -155,8 +155,8 @@ def test_another_kind_of_device_is_refused_by_name(alone):
 def test_a_round_waits_for_the_gpu_that_holds_the_model(monkeypatch):
     gpu, waited = torch.device("cuda", 3), []
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: waited.append(device))
-    replica = SimpleNamespace(vector=SimpleNamespace(device=gpu, is_cuda=True))
-    member = SimpleNamespace(replica=replica, snapshot=SimpleNamespace(take=lambda: None))
-    with Round(member, 0).watch("train"):
-        pass
+    [node] = Network([[0.0]]).members
+    node.replica = SimpleNamespace(vector=SimpleNamespace(device=gpu))
+    node.begin_round()
+    node.watch.switch(None)
     assert waited == [gpu, gpu]

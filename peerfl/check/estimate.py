@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from peerfl.build import make_rule
 from peerfl.check.traffic import mean_degree, model_bytes, models_pulled
 from peerfl.config import Config
 from peerfl.learning.learner import Learner
 from peerfl.network.buffers import pool_size
-from peerfl.node.member import make_rule
 
 # The weights, their gradient and momentum, and the round's start.
 MODEL_COPIES = 4

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import grpc
 
+from peerfl.build import make_handshake, make_rule
 from peerfl.config import Config
 from peerfl.defense import capabilities
 from peerfl.jobs import make_job
@@ -16,8 +17,6 @@ from peerfl.network.grpc.dialing import CHECKING, deadline, probe
 from peerfl.network.grpc.handshake import Finding, Refused, is_check
 from peerfl.network.grpc.listening import Listener, own_address
 from peerfl.network.members import Member, MemberList
-from peerfl.network.sites import make_handshake
-from peerfl.node.member import make_rule
 
 RETRY_SECONDS = 0.5
 MAX_AT_ONCE = 64

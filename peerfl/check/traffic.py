@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from rich.filesize import decimal
 
+from peerfl.build import make_codec, make_rule
 from peerfl.config import Config
 from peerfl.defense import capabilities
 from peerfl.errors import InputError
 from peerfl.learning.replica import Replica
-from peerfl.node.member import make_codec, make_rule
 from peerfl.topology import Topology
 
 MBITS = 100

@@ -13,6 +13,7 @@ from peerfl.support.extras import require
 
 log = logging.getLogger("peerfl")
 COMMIT = re.compile(r"[0-9a-f]{40}")
+FOLDER = "none"  # the revision of a model's folder, which may be a copy of any
 MERGE_ADVICE = "train on from a whole model, such as `peerfl export --merge` writes"
 
 

@@ -46,6 +46,9 @@ class TrainingStats(NamedTuple):
 class Judge(Protocol):
     """Tries parameters on the node's own data. Lower is better."""
 
+    def begin(self, round: int) -> None:
+        """Told before each round."""
+
     def batch_loss(self, parameters: Tensor) -> float:
         """The loss on one batch, the same throughout a round."""
 

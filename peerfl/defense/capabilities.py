@@ -50,7 +50,7 @@ def check(rule: Rule, config: Config, has_judge: bool = True) -> None:
 def require_enough_models(rule: Rule, config: Config, topology: Topology | None = None) -> None:
     """Refuses a node that would never mix.
 
-    A member list's `topology` lacks the edges of revoked members, and between those with no address.
+    Under --members, `topology` lacks the edges of the revoked, and between those with no address.
     """
     if not (config.max_pulls or config.expects_real_attackers):
         return

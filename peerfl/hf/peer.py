@@ -15,6 +15,7 @@ from peerfl.learning.evaluation import as_numbers
 from peerfl.learning.judge import POOL, DataJudge
 from peerfl.learning.learner import Learner
 from peerfl.peer import Options, Peer
+from peerfl.protocol.exchange import Exchange
 from peerfl.results.folder import NodeFolder, Record, make_record
 
 
@@ -32,8 +33,8 @@ class TrainerPeer(Peer):
     ) -> None:
         """It adds to `records`. `resumed` is the number of rounds in the Trainer's checkpoint."""
         self.model, self._records, self._resumed = model, records, resumed
-        self._judge: DataJudge | None = None
-        self._measured: dict[str, float | None] | None = None  # since an unrecorded exchange
+        self._unrecorded: Exchange | None = None
+        self._measured: dict[str, float | None] = {}  # since that exchange
         super().__init__(model, file, **options)
 
     def _gather(self, file: Path | None, options: Options) -> Config:
@@ -46,23 +47,25 @@ class TrainerPeer(Peer):
     def _is_done(self) -> bool:
         return super()._is_done() if self._resumed is None else self._resumed >= self.config.rounds
 
-    def _rejoin(self) -> None:
+    def _checkpoint_every(self) -> int:
+        """A run is extended from its last round's checkpoint."""
+        last_only = self.config.total_rounds if self.config.checkpoint_every else 0
+        return super()._checkpoint_every() or last_only
+
+    def _start(self) -> None:
         """After a resume, the folder holds just the rounds of the Trainer's checkpoint."""
         if self._resumed is None:
-            super()._rejoin()
-            return
-        self.round = done = self.config.total_rounds if self._is_done() else self._resumed
-        if not self._store:
-            self._transport.starting_round(done)
-            return
-        self._go_on_after(done, self._store.folder)
-        self._store.rewind(done)
-        for round in range(self._store.folder.rounds_done(), done):
-            self._store.commit(make_record(round, skipped=True), None)
+            return super()._start()
+        self._node.round = done = self.config.total_rounds if self._is_done() else self._resumed
+        self._session.join_at(done)
+        if self._store:
+            self._store.rewind(done, records=done)
+            for round in range(self._store.folder.rounds_done(), done):
+                self._store.commit(make_record(round, skipped=True), None)
 
     def judge_on(self, loader: Any, batch_size: int, steps: int) -> None:
         """Lets the rule try models on the Trainer's own data, as a node does."""
-        if not self._member.rule.needs_judge:
+        if not self._node.rule.needs_judge:
             return
         data = loader.dataset
         examples = list(islice(data, POOL)) if isinstance(data, IterableDataset) else data
@@ -79,7 +82,7 @@ class TrainerPeer(Peer):
                 f"give the PeerCallback a score=. The cause: {error}"
             ) from error
         learner.last_steps = steps
-        self._member.judge = self._judge = DataJudge(learner)
+        self._node.judge = DataJudge(learner)
 
     @property
     def is_open(self) -> bool:
@@ -88,56 +91,47 @@ class TrainerPeer(Peer):
     @property
     def rounds_mixed(self) -> int:
         """The rounds of training that are behind us, the one that awaits its record included."""
-        return min(self.round + (self._measured is not None), self.config.rounds)
+        return min(self.round + (self._unrecorded is not None), self.config.rounds)
 
     def begin(self) -> None:
         """Passes over the rounds that the network has left, but for the last one of training."""
-        while self.round < self.config.rounds - 1 and self._skips():
+        while self.round < self.config.rounds - 1 and self._skip_if_behind():
             pass
         self._begin_round()
 
     def exchange(self) -> None:
         """Mixes. After the last round of training it also goes through the rounds of `settle`."""
-        self._exchange()
+        exchange = self._exchange()
         while self.config.rounds <= self.round + 1 < self.config.total_rounds:
-            self._records.append(self._record({}))
-            while self._skips():
+            self._records.append(self._commit(exchange, {}))
+            while self._skip_if_behind():
                 pass
-            self._exchange()
-        self._measured = {}
+            exchange = self._exchange()
+        self._unrecorded, self._measured = exchange, {}
 
     def measure(self, numbers: dict[str, Any], seconds: float) -> None:
         """Keeps an evaluation for the round's record, if it is of the weights just mixed."""
-        if self._measured is not None:
+        if self._unrecorded:
             self._measured |= as_numbers(numbers, "the Trainer's evaluation")
-            self._round.watch.seconds["evaluate"] += seconds
+            self._node.watch.seconds["evaluate"] += seconds
 
     def conclude(self) -> bool:
         """Writes the record of the last exchange. Returns whether that was still to do."""
-        measured, self._measured = self._measured, None
-        if measured is not None:
-            self._records.append(self._record(measured))
-        return measured is not None
+        exchange, self._unrecorded = self._unrecorded, None
+        if exchange:
+            self._records.append(self._commit(exchange, self._measured))
+        return exchange is not None
 
     def state(self) -> dict[str, Tensor]:
         """What the Trainer's checkpoint lacks: the rule's memory, and any master weights."""
         self._replica.read()
         masters = {f"model/{name}" for name in self._replica.masters()}
-        state = self._member.state().items()
+        state = self._node.state().items()
         return {k: v for k, v in state if k in masters or not k.startswith("model/")}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         """Takes what `state` gave."""
-        self._member.restore(self._member.state() | state)
-
-    def _begin_round(self) -> None:
-        super()._begin_round()
-        if self._judge:
-            self._judge.begin(self.round)
-
-    def _checkpoints(self) -> bool:
-        """A run is extended from its last round's."""
-        return super()._checkpoints() or self.round + 1 == self.config.total_rounds
+        self._node.restore(self._node.state() | state)
 
     def close(self, linger: bool = True) -> None:
         self.conclude()

@@ -29,9 +29,6 @@ class Digest(NamedTuple):
     revision: str | None = None  # of a pretrained model
 
 
-FOLDER = "none"  # the revision of a model's folder, which may be a copy of any
-
-
 class Job(ABC):
     """A model and its data. Making one reads nothing."""
 

@@ -8,12 +8,12 @@ from typing import Any, Self
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from peerfl.config.hub import Source, pinned
+from peerfl.config.hub import FOLDER, Source, pinned
 from peerfl.config.inputs import Inputs
 from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.data.files.schema import Number, Schema
 from peerfl.errors import InputError
-from peerfl.jobs.base import FOLDER, Digest, Job
+from peerfl.jobs.base import Digest, Job
 from peerfl.jobs.weights import load_weights, read_weights
 from peerfl.learning import heads
 from peerfl.learning.checkpoints import load_tokenizer

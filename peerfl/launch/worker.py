@@ -1,8 +1,8 @@
 """The training process of one real node."""
 
 import os
-from functools import partial
 
+from peerfl.build import connect, make_rule
 from peerfl.config import Config
 from peerfl.data.checksum import DataChecksum
 from peerfl.defense import capabilities
@@ -11,13 +11,13 @@ from peerfl.launch.control import Launch
 from peerfl.launch.joining import share_of_host
 from peerfl.learning.replica import make_replica
 from peerfl.network.addresses import Endpoint
-from peerfl.network.transport import Transport, connect, rejoin, run_exchange, skip_if_behind
+from peerfl.network.transport import Transport
 from peerfl.node import machine
-from peerfl.node.member import make_rule
-from peerfl.node.node import Node, resume_together
+from peerfl.node.session import make_session
+from peerfl.node.training import TrainingNode
 from peerfl.node.warnings import announce, announce_gaps
 from peerfl.results.entry import store_resumed_settings
-from peerfl.results.folder import NodeFolder, extended_nodes
+from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
 from peerfl.support import heartbeat, plugins
 
@@ -31,11 +31,10 @@ def work(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
     if speaks:
         announce(config, len(replica.parameters), folder)
     store = NodeStore(config, folder, durable=True)
-    is_done = config.resume and _has_no_round_left(store)
     # Linked before the data loads, so that the neighbours know a slow start from a death.
-    transport, topology = connect(config, endpoint, replica, folder, is_done)
+    transport, topology = connect(config, endpoint, replica, folder, store.has_no_round_left())
     try:
-        node = Node(config, rank, replica, job.shards([rank])[0], topology, store)
+        node = TrainingNode(config, rank, replica, job.shards([rank])[0], topology, store)
         if speaks:
             announce_gaps(node.perturbed, folder)
         job.keep_schema(folder.path.parent)
@@ -47,31 +46,20 @@ def work(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
         raise
 
 
-def _has_no_round_left(store: NodeStore) -> bool:
-    config, folder = store.config, store.folder
-    if folder.finished and folder.model.exists():  # perhaps without any checkpoint
-        return not extended_nodes(config, folder.path.parent)
-    return store.has_last_round()
-
-
-def live(node: Node, transport: Transport) -> None:
+def live(node: TrainingNode, transport: Transport) -> None:
     config, folder, launch = node.config, node.store.folder, Launch.current()
-    data = DataChecksum(config)
+    data, session = DataChecksum(config), make_session(node, transport)
     data.check([folder])
-    agree = partial(rejoin, config, transport, folder)
-    first = resume_together([node], agree) if config.resume else transport.starting_round(0)
+    session.start()
     store_resumed_settings(config, folder)
     data.note([folder])
-    for round in range(first, config.total_rounds):
+    while node.round < config.total_rounds:
         heartbeat.beat()
-        if launch and launch.stops_before(round):
+        if launch and launch.stops_before(node.round):
             break
-        if skip_if_behind(node.member, round, transport):
-            node.skip(round)
-            continue
-        exchange = node.train(round)
-        run_exchange(exchange, transport)
-        node.finish(exchange)
+        if not session.skip_if_behind():
+            session.run(exchange := node.train())
+            node.finish(exchange)
     else:
         node.export()
     transport.close(linger=True)

@@ -12,6 +12,7 @@ from peerfl.learning.replica import Replica, as_real
 class Snapshot:
     def __init__(self, replica: Replica) -> None:
         self.replica, self.vector = replica, torch.empty_like(replica.vector)
+        self.parameters = self.vector[: len(replica.parameters)]
         self.take()
 
     def take(self) -> None:

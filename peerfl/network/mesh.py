@@ -11,7 +11,6 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -30,7 +29,6 @@ from peerfl.network.presence import (
     stage_of,
 )
 from peerfl.network.step import Step
-from peerfl.protocol.exchange import Exchange
 from peerfl.support import heartbeat
 
 log = logging.getLogger("peerfl")
@@ -57,7 +55,6 @@ class Mesh:
         self._heard: set[int] = set()  # on their present links
         self.delays: dict[int, float] = {}  # how long after us each came to the last meeting
         self._faults: dict[int, str] = {}  # for which links were ended, since the last round
-        self._under_way: Exchange | None = None
         self._buffers = Buffers()
         self._watchdog = clock.Thread(target=self._watch, daemon=True)
         channel.start(self._serve, self.stop_waiting_for)
@@ -143,10 +140,6 @@ class Mesh:
                 f"node {self.rank} reached none of its neighbours: {self.diagnosis()}"
             )
 
-    def prelude(self, exchange: Exchange) -> Iterator[Step]:
-        self._under_way = exchange
-        return iter(())
-
     def send_and_receive(self, step: Step) -> None:
         links = {j: link for j, link in self._met.items() if not link.closed}
         distinct = {id(tensor): tensor for tensor in step.outgoing.values()}
@@ -181,19 +174,15 @@ class Mesh:
         finally:
             self._awaited = set()
 
-    def leave(self, round: int) -> None:
-        if self._under_way:
-            self._record_faults(self._under_way)
-            self._under_way = None
-        self._announce(stage_of(round + 1, WORKING))
-
-    def _record_faults(self, exchange: Exchange) -> None:
+    def absences(self, neighbours: list[int]) -> dict[int, str]:
         with self._changed:
             # A link that has only just been closed is still among the links.
-            self._faults |= {j: link.fault for j, link in self._links.items() if link.fault}
-            for j in self._faults.keys() & exchange.neighbours:
-                exchange.absences[j] = f"we ended the link, for it {self._faults[j]}"
-            self._faults.clear()
+            faults = self._faults | {j: link.fault for j, link in self._links.items() if link.fault}
+            self._faults = {}
+        return {j: f"we ended the link, for it {faults[j]}" for j in neighbours if j in faults}
+
+    def leave(self, round: int) -> None:
+        self._announce(stage_of(round + 1, WORKING))
 
     def close(self, linger: bool) -> None:
         with self._changed:

@@ -7,7 +7,7 @@ in line at both its ends, so no graph can deadlock. A lost node ends the run.
 
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from datetime import timedelta
 from urllib.parse import unquote, urlparse
 
@@ -20,7 +20,6 @@ from peerfl.network.addresses import Endpoint
 from peerfl.network.heartbeat_ring import HeartbeatRing
 from peerfl.network.parameters import Parameters
 from peerfl.network.step import Step
-from peerfl.protocol.exchange import Exchange
 
 log = logging.getLogger("peerfl")
 
@@ -89,9 +88,6 @@ class Batched:
     def rendezvous(self, round: int, neighbours: list[int]) -> None:
         pass
 
-    def prelude(self, exchange: Exchange) -> Iterator[Step]:
-        return iter(())
-
     def send_and_receive(self, step: Step) -> None:
         buffers = {
             j: torch.empty(step.size_from(j), dtype=step.dtype, device=self.device)
@@ -109,6 +105,9 @@ class Batched:
         for j, buffer in buffers.items():
             step.received[j] = buffer.nbytes
             step.deliver(j, buffer)
+
+    def absences(self, neighbours: list[int]) -> dict[int, str]:
+        return {}
 
     def leave(self, round: int) -> None:
         pass

@@ -4,27 +4,14 @@ Message sizes follow from them, and gloo aborts a process that is sent more than
 """
 
 import hashlib
+import math
+import struct
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from peerfl.config import Config
+from peerfl.config.hub import FOLDER
 from peerfl.config.options import in_scope
 from peerfl.config.scopes import HANDSHAKE
 from peerfl.config.settings import flag
-from peerfl.data.files.cells import key
-from peerfl.defense import capabilities
-from peerfl.jobs import make_job
-from peerfl.jobs.base import FOLDER
-from peerfl.learning.pretrained import pretrained_parameters
-from peerfl.network.fingerprint import FINGERPRINT, alike, fingerprint
-from peerfl.node.member import make_rule
-from peerfl.topology import Topology
-
-if TYPE_CHECKING:
-    from peerfl.learning.replica import Replica
 
 SETTINGS = in_scope(HANDSHAKE)
 GRAPH, SHAPES, INITIAL, FROZEN = "topology", "model shapes", "initial weights", "frozen weights"
@@ -33,6 +20,8 @@ REVISION, PRETRAINED = "model revision", "pretrained weights"
 NAMES = (*SETTINGS, GRAPH, SHAPES, SCHEMA, CLASSES, TOKENIZER, REVISION)  # compared exactly
 WEIGHTS = (INITIAL, FROZEN, PRETRAINED)  # compared with a tolerance
 DIGEST_SIZE = 8
+FINGERPRINT_SIZE = 32  # numbers, in units of the tolerance
+FINGERPRINT = struct.Struct(f"!{FINGERPRINT_SIZE}d")
 SIZE = DIGEST_SIZE * len(NAMES) + FINGERPRINT.size * len(WEIGHTS)
 SEEDING_ADVICE = "call torch.manual_seed with one seed on every node before making the model"
 
@@ -42,24 +31,6 @@ class Parameters:
     values: dict[str, object]
     fingerprints: dict[str, bytes] = field(default_factory=dict)
     base: str | None = None  # the --model, if that is a pretrained one
-
-    @staticmethod
-    def of(config: Config, replica: "Replica", topology: Topology) -> "Parameters":
-        job = make_job(config).digest()
-        values = {name: getattr(config, name) for name in SETTINGS} | {
-            "rule": Path(config.rule).name,  # a user's file may lie elsewhere on each host
-            "horizon": config.decay_rounds,
-            "radius": "travel" if capabilities.caps_radius(make_rule(config), config) else "norm",
-            "pull_budget": "set" if config.budget else "unset",  # each node may have its own
-            "wire_bits": config.bits,
-            GRAPH: (hashlib.sha256(topology.links.tobytes()).digest(), topology.probability),
-            SHAPES: replica.shapes(),
-            SCHEMA: job.schema,
-            CLASSES: ",".join(map(key, job.classes)),
-            TOKENIZER: job.tokenizer,
-            REVISION: job.revision,
-        }
-        return Parameters(values, _fingerprints(config, replica), job.revision and config.model)
 
     def digests(self) -> bytes:
         """What we tell another node, in `SIZE` bytes."""
@@ -107,15 +78,5 @@ def _digest(value: object) -> bytes:
     return hashlib.sha256(repr(value).encode()).digest()[:DIGEST_SIZE]
 
 
-def _fingerprints(config: Config, replica: "Replica") -> dict[str, bytes]:
-    """`--init independent` frees only the weights that are both random and trained."""
-    loaded = set(map(id, pretrained_parameters(replica.module)))
-    groups: dict[str, list[Tensor]] = {}
-    for name, parameter in replica.module.named_parameters():
-        # peft keeps an unused original of each layer that trains whole.
-        if name not in replica.personal and ".original_module." not in name:
-            kind = INITIAL if parameter.requires_grad else FROZEN
-            groups.setdefault(PRETRAINED if id(parameter) in loaded else kind, []).append(parameter)
-    if config.init != "shared":
-        groups.pop(INITIAL, None)
-    return {name: fingerprint(tensors) for name, tensors in groups.items()}
+def alike(ours: bytes, theirs: bytes) -> bool:
+    return math.dist(FINGERPRINT.unpack(ours), FINGERPRINT.unpack(theirs)) <= 1

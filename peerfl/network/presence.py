@@ -22,6 +22,10 @@ def stage_of(round: int, phase: int) -> int:
     return 3 * round + phase
 
 
+def majority(neighbours: int) -> int:
+    return neighbours // 2 + 1
+
+
 def heartbeat_interval(config: Config) -> float:
     return min(1.0, config.timeout / 5, config.max_wait / 10)
 
@@ -85,5 +89,5 @@ def left_behind(round: int, neighbours: list[Presence], contacts: list[Presence]
     """
     ahead = sum(each.has_left(round) for each in neighbours)
     live = sum(each.has_left(round) or not (each.silent or each.refusal) for each in neighbours)
-    is_majority = 2 * sum(each.has_left(round) for each in contacts) > len(contacts)
+    is_majority = sum(each.has_left(round) for each in contacts) >= majority(len(contacts))
     return ahead >= 2 and 2 * ahead > live and is_majority

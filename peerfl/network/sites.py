@@ -1,7 +1,7 @@
 """The mesh between organisations, whose members come and go.
 
 It adds to `Mesh` what a fixed network has no need of: following the members file, waiting for a
-first neighbour, catching up, saying goodbye, and keeping `links.json` for `peerfl status`.
+first neighbour, saying goodbye, and keeping `links.json` for `peerfl status`.
 """
 
 import json
@@ -9,23 +9,16 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 
 from peerfl.config import Config
 from peerfl.errors import InputError, PeerflError, Revoked
-from peerfl.learning.replica import Replica
 from peerfl.network.addresses import format_address
 from peerfl.network.frames import Goodbye
 from peerfl.network.grpc.connector import GrpcChannel
-from peerfl.network.grpc.handshake import Handshake, chunk_size
-from peerfl.network.members import MemberList
+from peerfl.network.grpc.handshake import Handshake
 from peerfl.network.mesh import Mesh
-from peerfl.network.parameters import Parameters
-from peerfl.network.presence import EXCHANGING, WORKING, stage_of
-from peerfl.network.step import Step
-from peerfl.protocol.catch_up import CatchUp, Staleness, majority
-from peerfl.protocol.exchange import Exchange
+from peerfl.network.presence import EXCHANGING, WORKING, majority, stage_of
 from peerfl.results.folder import FORMAT, NodeFolder
 from peerfl.support import heartbeat
 from peerfl.support.files import write_atomically
@@ -38,21 +31,12 @@ SLOW_SECONDS, SLOW_ROUNDS = 0.25, 2
 REFUSALS = ("certificate", "setting", "expelled")
 
 
-def make_handshake(config: Config, member_list: MemberList, replica: Replica) -> Handshake:
-    """Members need not agree on their number, nor on who has an edge so far."""
-    uncounted = config.model_copy(update={"nodes": 0})
-    parameters = Parameters.of(uncounted, replica, member_list.topology.pattern)
-    return Handshake(member_list, parameters, chunk_size(config))
-
-
 class Sites(Mesh):
     channel: GrpcChannel
 
     def __init__(self, config: Config, handshake: Handshake, folder: NodeFolder | None) -> None:
         self.member_list, self._folder = handshake.member_list, folder
         self._following = threading.Lock()
-        self._catch_up = CatchUp(newcomer=True)
-        self._exchange: Exchange | None = None
         self._working_since = time.monotonic()
         self._late: Counter[int] = Counter()  # rounds in a row
         self._slow: set[int] = set()
@@ -70,7 +54,6 @@ class Sites(Mesh):
         super().starting_round(ours)
         if ours < self.config.total_rounds:
             self._await_company(ours)
-        self._catch_up = CatchUp(newcomer=ours == 0)
         self._working_since = time.monotonic()
         return ours
 
@@ -120,10 +103,7 @@ class Sites(Mesh):
             raise Revoked(f"{self.member_list.own} has been revoked. {self.diagnosis()}")
 
     def should_skip(self, round: int, neighbours: list[int]) -> bool:
-        behind = super().should_skip(round, neighbours) or self._is_passed_over(round)
-        if behind:
-            self._catch_up.skip()
-        return behind
+        return super().should_skip(round, neighbours) or self._is_passed_over(round)
 
     def _is_passed_over(self, round: int) -> bool:
         """Whether most contacts have begun, without us, an exchange that we were to be in."""
@@ -150,34 +130,26 @@ class Sites(Mesh):
                     "all train for the same time"
                 )
 
-    def prelude(self, exchange: Exchange) -> Iterator[Step]:
-        self._exchange, catch_up, contacts = exchange, self._catch_up, self.contacts()
-        if (
-            nodes := len(self.member_list.members)
-        ) > self.config.nodes:  # rules keep memory by rank
-            exchange.context.config = self.config.model_copy(update={"nodes": nodes})
-        # One that was revoked since the meeting has no vote.
-        present, was = [j for j in self.met() if j in contacts], catch_up.staleness
-        linked = len(self.stages().keys() - self.member_list.suspended)
-        median = yield from catch_up.steps(exchange, present, linked, len(contacts))
-        if median:
-            exchange.adopt(*median)
-            names = ", ".join(map(self.channel.name, median.sources))
-            self._tell(f"caught up in round {exchange.context.round}, from {names}")
-        elif was == Staleness.BEHIND and not catch_up.staleness:
-            self._tell("most neighbours did not agree on a better model; keeping our own")
+    def attendance(self) -> tuple[list[int], int, int]:
+        """The contacts that take part in this round, how many are linked, and how many we have."""
+        contacts = self.contacts()
+        present = [j for j in self.met() if j in contacts]  # one that was just revoked has no vote
+        return present, len(self.stages().keys() - self.member_list.suspended), len(contacts)
+
+    def absences(self, neighbours: list[int]) -> dict[int, str]:
+        absences = super().absences(neighbours)
+        for j in neighbours:
+            step, why = self.channel.finding(j)
+            if step in ("left", "revoked", "fault"):
+                absences[j] = why if step == "fault" else step
+        return absences
 
     def leave(self, round: int) -> None:
         super().leave(round)
-        if exchange := self._exchange:
-            for j in exchange.neighbours:
-                step, why = self.channel.finding(j)
-                if step in ("left", "revoked", "fault"):
-                    exchange.absences[j] = why if step == "fault" else step
         self._follow()
         if round + 1 < self.config.total_rounds:
             self.member_list.wait_while_cut_off(self.config.max_wait)
-        self._exchange, self._working_since = None, time.monotonic()
+        self._working_since = time.monotonic()
 
     def close(self, linger: bool) -> None:
         if self._closing.is_set():

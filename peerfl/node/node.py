@@ -1,32 +1,39 @@
-"""One node's life, a round at a time: train, exchange, evaluate, record.
+"""One node's life, a round at a time. It knows neither how it trains nor how messages travel.
 
-A driver calls `train`, carries out the steps of the `Exchange` that it returns, and calls
-`finish`. The simulator does so for all nodes in step, and the real runtime for one.
+Every driver makes the same calls: `begin_round`, its own training, `exchange`, the steps of the
+`Exchange` that this returns, and `commit`. The simulator does so for all nodes in step.
 """
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from peerfl.attacks.backdoors import Backdoor
+from peerfl import build
+from peerfl.attacks.adversary import Adversary
+from peerfl.attacks.base import OwnData
 from peerfl.config import Config
-from peerfl.data.samples import Shard
-from peerfl.defense.base import TrainingStats
+from peerfl.defense import capabilities
+from peerfl.defense.backdoor.guard import AntiBackdoor
+from peerfl.defense.base import Context, Judge, TrainingStats
+from peerfl.defense.sketch import shared_sketch
 from peerfl.errors import InputError
-from peerfl.learning.evaluation import evaluate
-from peerfl.learning.judge import DataJudge
-from peerfl.learning.learner import Learner
+from peerfl.jobs.weights import read_weights
 from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.replica import Replica
-from peerfl.node.harm import MixingHarm
-from peerfl.node.member import NodeState, make_backdoor, section
-from peerfl.node.round import Round
+from peerfl.learning.snapshot import Snapshot
+from peerfl.node.checks import TrainingChecks
+from peerfl.protocol.entries import finite_or_none
 from peerfl.protocol.exchange import Exchange
-from peerfl.results.folder import extended_nodes, make_directory, make_record
+from peerfl.protocol.sender import Sender
+from peerfl.results.folder import Record, extended_nodes, make_record
 from peerfl.results.store import NodeStore
+from peerfl.support.stopwatch import Stopwatch
 from peerfl.topology import Topology
+
+COLUMNS = ("accuracy", "loss", "attack_success_rate")  # other numbers go under "metrics"
 
 
 class Node:
@@ -35,107 +42,151 @@ class Node:
         config: Config,
         rank: int,
         replica: Replica,
-        shard: Shard,
         topology: Topology,
-        store: NodeStore,
+        judge: Judge,
+        data: OwnData,
+        perturbed: PerturbedModel | None = None,
+        store: NodeStore | None = None,
     ) -> None:
-        self.config, self.rank, self.store = config, rank, store
-        self.learner = Learner(config, rank, replica, shard)
-        self.judge = DataJudge(self.learner)
-        self.perturbed = PerturbedModel.of(self.learner) if config.anti_backdoor else None
-        self.member = NodeState(
-            config, rank, replica, topology, self.judge, self.judge, self.perturbed
-        )
-        self.backdoor = make_backdoor(config)  # to measure its success
-        if (adversary := self.member.adversary) and isinstance(adversary.attack, Backdoor):
-            adversary.attack.prepare(self.learner)
-        self._harm = MixingHarm(self.learner)
-        self._exported = False
-        self._spent = 0.0  # seconds between the last exchange and the training after it
+        """`replica` must still hold the initial weights. `perturbed` is for `--anti-backdoor`."""
+        self.config, self.rank, self.replica, self.topology = config, rank, replica, topology
+        self.judge, self.perturbed, self.store = judge, perturbed, store
+        self.round = 0  # the one under way, or the next
+        self.rule, self.adversary = build.make_rule(config), None
+        if rank in config.attackers:
+            self.adversary = Adversary(build.make_attack(config), topology, data)
+        # An attacker who ran the defence would refuse its accomplices.
+        self.guard = AntiBackdoor(perturbed) if perturbed and not self.adversary else None
+        self.sketch = shared_sketch(len(replica.parameters), config.sketch_size, config.hash_seed)
+        caps_radius = capabilities.caps_radius(self.rule, config)
+        self.origin = self.sketch(replica.parameters) if caps_radius else None
+        self.snapshot = Snapshot(replica)
+        self._checks = TrainingChecks(config, rank, self.snapshot)
+        self.watch, self.diverged, self._exported = Stopwatch(), False, False
 
-    def progress(self, extended: bool = False) -> int:
-        """The rounds that need not be done again. A finished node may have no checkpoint."""
-        saved, rounds = self.store.latest()[0], self.config.total_rounds
-        folder = self.store.folder
-        self._exported = saved < rounds and folder.finished and folder.model.exists()
-        self._exported &= not extended
-        return rounds if self._exported else saved
+    def begin_round(self) -> None:
+        """Call it before the round's training."""
+        device = self.replica.vector.device
+        synchronise = partial(torch.cuda.synchronize, device) if device.type == "cuda" else None
+        self.watch = Stopwatch(synchronise)
+        self.judge.begin(self.round)
+        self.snapshot.take()
+        self.watch.switch("train")
 
-    def resume(self, done: int) -> None:
-        """Goes back to the state after `done` rounds, which `progress` must have allowed."""
-        self._exported &= done == self.config.total_rounds
-        if not self._exported:
-            # Restored first, so that a checkpoint which is refused leaves the folder as it was.
-            if state := self.store.latest(done)[1]:
-                self.member.restore(state)
-                self.learner.restore(section(state, "learner"))
-            del state
-            make_directory(self.store.folder.path)
-            self.store.recover(done)
-            self.judge.begin(done)
+    def exchange(self, stats: TrainingStats) -> Exchange:
+        """Ends the round's training. The steps of the result mix the model in place."""
+        self.replica.read()
+        self.diverged = self._checks.undo_if_diverged(self.round, self.judge)
+        self._checks.warn_of_lost_changes(self.round)
+        self.watch.switch(None)
+        return self.make_exchange(stats)
 
-    def train(self, number: int) -> Exchange:
-        learner, adversary = self.learner, self.member.adversary
-        poison = partial(adversary.attack.poison, data=self.judge) if adversary else None
-        self._round = round = Round(self.member, number)
-        with round.watch("train"):
-            effort = (
-                0.0 if number >= self.config.rounds else learner.train(number, poison, self._spent)
-            )
-        exchange = round.exchange(TrainingStats(effort, len(learner.train_data)))
-        if round.diverged:
-            learner.forget_optimizer()
-        with round.watch("evaluate"):
-            self._harm.before_mixing(number)
-        return exchange
+    def make_exchange(self, stats: TrainingStats) -> Exchange:
+        replica, round = self.replica, self.round
+        neighbours, config = self.topology.neighbours(self.rank, round), self.config
+        if self.topology.nodes > config.nodes:  # members have joined, and rules keep memory by rank
+            config = config.model_copy(update={"nodes": self.topology.nodes})
+        known = (replica.parameters, self.snapshot.parameters, self.sketch, self.judge, self.origin)
+        context = Context(config, self.rank, round, *known, stats, degree=len(neighbours))
+        codec, sender = build.make_codec(config, round, replica), self.adversary or Sender()
+        defence = build.make_defence(self.rule, self.guard, self.watch)
+        return Exchange(context, neighbours, codec, defence, sender, self.watch)
 
-    def finish(self, exchange: Exchange) -> None:
-        config, round, begun = self.config, self._round, time.monotonic()
-        self.member.replica.write()
-        done, measured = round.number + 1, {}
-        self.judge.begin(done)
-        with round.watch("evaluate"):
-            self._harm.after_mixing(round.number)
-            if done % config.eval_every == 0 or done in (config.rounds, config.total_rounds):
-                measured = evaluate(self.learner, round.number, self.backdoor)
-        if round.found:
-            self.store.keep_patterns(round.found)
-        self.store.commit(round.record(measured), self._state)
-        self._spent = time.monotonic() - begun
-        del self._round
+    def commit(
+        self, exchange: Exchange, measured: Mapping[str, float | None], **facts: Any
+    ) -> Record:
+        """Ends the round with its record and its checkpoint."""
+        numbers = {name: finite_or_none(value) for name, value in measured.items()}
+        facts = exchange.record() | {name: numbers.pop(name, None) for name in COLUMNS} | facts
+        if numbers:
+            facts["metrics"] = numbers
+        seconds = dict(self.watch.seconds)
+        if self.store and self.guard and any(f.refuses for f in self.guard.findings.values()):
+            self.store.keep_patterns(self.guard.found())
+        record = make_record(self.round, diverged=self.diverged, seconds=seconds, **facts)
+        return self._append(record, self.state)
 
-    def skip(self, round: int) -> None:
+    def skip(self) -> None:
         """Passes over a round that the neighbours have already left behind."""
-        self.judge.begin(round + 1)
         # A member that was stopped before it had caught up must find itself behind again.
-        state = None if self.config.members else self._state
-        self.store.commit(make_record(round, skipped=True), state)
+        state = None if self.config.members else self.state
+        self._append(make_record(self.round, skipped=True), state)
 
-    def _state(self) -> dict[str, Tensor]:
-        learnt = {f"learner/{name}": value for name, value in self.learner.state().items()}
-        return self.member.state() | learnt
+    def _append(self, record: Record, state: Callable[[], dict[str, Tensor]] | None) -> Record:
+        if self.store:
+            self.store.commit(record, state)
+        self.round += 1
+        return record
 
     def export(self) -> None:
-        if not self._exported:
-            self.store.export(self.member.replica.state())
+        """Writes the final model."""
+        if self.store and not self._exported:
+            self.store.export(self.replica.state())
+
+    def resume(self, done: int) -> None:
+        """Goes back to the state after `done` rounds, which the store's `progress` allows."""
+        assert self.store
+        saved, state, _ = self.store.latest(done)
+        self.round, self._exported = done, saved < done
+        if self._exported:  # it has finished, with no checkpoint of its last round
+            self._load(read_weights(self.store.folder.model))
+            return
+        # Restored first, so that a checkpoint which is refused leaves the folder as it was.
+        if state:
+            self.restore(state)
+        del state
+        self.store.recover(done)
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        """Each has a `memory`, which is a dict of tensors."""
+        if not self.adversary:
+            return {"rule": self.rule} | ({"anti-backdoor": self.guard} if self.guard else {})
+        return {"rule": self.rule, "adversary": self.adversary, "attack": self.adversary.attack}
+
+    def state(self) -> dict[str, Tensor]:
+        """All that a checkpoint needs. It shares the live tensors, so write it at once."""
+        state = {f"model/{name}": value for name, value in self.replica.changeable().items()}
+        state |= {f"trained/{name}": torch.ones(1) for name in self.replica.trained_buffers}
+        for owner, part in self._stateful_parts().items():
+            for name, value in part.memory.items():
+                state[f"{owner}/{name}"] = value.detach().to("cpu", copy=True).contiguous()
+                if not value.is_cpu:
+                    state[f"on device/{owner}/{name}"] = torch.ones(1)
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        replica = self.replica
+        self._load(section(state, "model"))
+        replica.trained_buffers = section(state, "trained").keys() & replica.buffer_sizes
+        for name in section(state, "on device"):
+            state[name] = state[name].to(replica.vector.device)
+        for owner, part in self._stateful_parts().items():
+            part.memory = section(state, owner)
+
+    def _load(self, weights: dict[str, Tensor]) -> None:
+        if not self.replica.load(weights):
+            raise InputError(f"node {self.rank}'s checkpoint was made with another model")
 
 
-def resume_together(nodes: list[Node], agree: Callable[[int], int] = lambda done: done) -> int:
+def section(state: dict[str, Tensor], owner: str) -> dict[str, Tensor]:
+    prefix = f"{owner}/"
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+
+
+def resume_together(nodes: Sequence[Node], agree: Callable[[int], int] = lambda done: done) -> None:
     """A stop may have come between two nodes' checkpoints, so all go back to one that all have.
 
     `agree` takes the round that these nodes can start from, and gives the whole network's.
     """
-    extended = bool(extended_nodes(nodes[0].config, nodes[0].store.folder.path.parent))
-    progress = {node: node.progress(extended) for node in nodes}
+    stores = [node.store for node in nodes if node.store]
+    extended = bool(extended_nodes(stores[0].config, stores[0].folder.path.parent))
+    progress = {store: store.progress(extended) for store in stores}
     done = agree(min(progress.values()))
     # All have the start in common, but going back to it would throw a whole run away.
-    far = not done and any(
-        len(node.store.folder.checkpoints()) > 1 for node in nodes if progress[node]
-    )
-    if far or any(progress[node] != done and node.store.latest(done)[0] != done for node in nodes):
+    far = not done and any(len(each.folder.checkpoints()) > 1 for each in stores if progress[each])
+    if far or any(progress[each] != done and each.latest(done)[0] != done for each in stores):
         raise InputError(
             "the nodes have no checkpoint in common; resume with `peerfl run --backend gloo`"
         )
     for node in nodes:
         node.resume(done)
-    return done

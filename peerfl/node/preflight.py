@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
+from peerfl.build import make_backdoor, make_rule
 from peerfl.config import Config
 from peerfl.data.checksum import DataChecksum
 from peerfl.defense import capabilities
@@ -13,7 +14,6 @@ from peerfl.learning.evaluation import evaluate
 from peerfl.learning.learner import Learner
 from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.replica import make_replica
-from peerfl.node.member import make_backdoor, make_rule
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
 from peerfl.results.tensorboard import require_tensorboard

@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from peerfl.build import make_backdoor, make_rule
 from peerfl.config import Config
 from peerfl.config.names import RULES
 from peerfl.config.settings import flag
@@ -16,7 +17,6 @@ from peerfl.defense.rules.radius import Balance, SketchGuard
 from peerfl.defense.safety import ROUNDS_SAMPLED
 from peerfl.defense.sketch import CountSketch
 from peerfl.learning.perturbed import PerturbedModel
-from peerfl.node.member import make_backdoor, make_rule
 from peerfl.results.folder import NodeFolder
 from peerfl.results.warnings import keep_warnings, warnings_of
 from peerfl.topology import Topology

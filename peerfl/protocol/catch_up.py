@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from peerfl.errors import InputError
+from peerfl.network.presence import majority
 from peerfl.network.step import Step
 from peerfl.protocol.exchange import Exchange
 
@@ -35,10 +36,6 @@ class Median(NamedTuple):
 
     vector: Tensor
     sources: list[int]
-
-
-def majority(neighbours: int) -> int:
-    return neighbours // 2 + 1
 
 
 class CatchUp:

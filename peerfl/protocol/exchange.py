@@ -122,6 +122,7 @@ class Exchange:
             self._buffers.mix({j: context.weight(j) for j in self.mixed}, rule.own_share())
             sender.end_round(context)
             self.defence.end_round()
+            self.replica.write()
 
     def _sketch_of(self, shown: Shown) -> Tensor:
         if shown.sketch is not None:

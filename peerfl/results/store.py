@@ -22,7 +22,7 @@ from peerfl.config import Config
 from peerfl.errors import InputError, PeerflError
 from peerfl.results.ending import Ending
 from peerfl.results.failures import record_failure
-from peerfl.results.folder import FORMAT, NodeFolder, Record
+from peerfl.results.folder import FORMAT, NodeFolder, Record, extended_nodes, make_directory
 from peerfl.results.tensorboard import TensorBoard
 from peerfl.support.files import replacing
 
@@ -122,39 +122,41 @@ class NodeStore:
             )
         return 0, {}, ""
 
-    def has_last_round(self) -> bool:
-        """Whether there is a sound checkpoint of it."""
-        rounds = self.config.total_rounds
-        return rounds in self.folder.checkpoints() and self.latest()[0] == rounds
+    def progress(self, extended: bool) -> int:
+        """The rounds that need not be done again. A finished node may have no checkpoint."""
+        done = self.latest()[0]
+        is_final = self.folder.finished and self.folder.model.exists() and not extended
+        return self.config.total_rounds if is_final else done
 
-    def recover(self, at_most: int | None = None) -> tuple[int, State]:
-        done, state, line = self.latest(at_most)
-        earlier = [len(each) for each in islice(self.folder.lines(), max(done - 1, 0))]
-        self._withdraw_summary()
+    def has_no_round_left(self) -> bool:
+        """Whether the node is resumed after its last round."""
+        config = self.config
+        extended = bool(extended_nodes(config, self.folder.path.parent))
+        return config.resume and self.progress(extended) == config.total_rounds
+
+    def recover(self, at_most: int | None = None) -> None:
+        """Brings the folder back to its newest sound checkpoint."""
+        done, _, line = self.latest(at_most)
         for later, path in self.folder.checkpoints().items():
-            if later > done:
-                if not _read(path):
-                    log.warning(f"{path} is damaged; going back to the state after {done} rounds")
-                path.unlink()
-        for partial in self.folder.path.glob(".*.safetensors.*"):
-            partial.unlink()
-        if done < self.config.total_rounds:
-            self.folder.reopen()
+            if later > done and not _read(path):
+                log.warning(f"{path} is damaged; going back to the state after {done} rounds")
         # The checkpoint's own record stays if it is there, so that a kill now loses nothing.
-        intact = next(self.folder.lines(sum(earlier)), b"") == line.encode()
-        with self.folder.rounds.open("ab") as file:
-            file.truncate(sum(earlier) + (len(line) if intact else 0))
+        intact = not done or list(islice(self.folder.lines(), done - 1, done)) == [line.encode()]
+        self.rewind(done, records=done if intact else done - 1)
         self._append("" if intact else line)
-        return done, state
 
-    def rewind(self, done: int) -> None:
-        """Drops all that came after `done` rounds, for a script that has its own checkpoint."""
+    def rewind(self, done: int, records: int) -> None:
+        """Drops the checkpoints after `done` rounds, and all but so many records."""
+        folder = self.folder
+        make_directory(folder.path)
+        self._withdraw_summary()
+        later = [path for rounds, path in folder.checkpoints().items() if rounds > done]
+        for path in (*later, *folder.path.glob(".*.safetensors.*")):
+            path.unlink()
         if done < self.config.total_rounds:
-            self.folder.reopen()
-        for later, path in self.folder.checkpoints().items():
-            if later > done:
-                path.unlink()
-        os.truncate(self.folder.rounds, sum(map(len, islice(self.folder.lines(), done))))
+            folder.reopen()
+        with folder.rounds.open("ab") as file:
+            file.truncate(sum(map(len, islice(folder.lines(), records))))
 
 
 def _read(path: Path) -> tuple[State, str] | None:

@@ -11,8 +11,8 @@ from peerfl.attacks import backdoors
 from peerfl.config.datasets import DATASETS
 from peerfl.data.triggers import make_trigger
 from peerfl.jobs import make_job
-from peerfl.node.node import Node
 from peerfl.node.preflight import preflight
+from peerfl.node.training import TrainingNode
 from tests.defense.test_anti_backdoor import ATTACKER, HONEST, TASK, THREAT, plug
 from tests.support import trigger_code
 from tests.support.harness import outcome
@@ -132,16 +132,16 @@ def test_a_users_trigger_is_measured_on_their_data(tmp_path):
 
 def attackers_rounds(monkeypatch, out, **options):
     """The attacker's update in each round, and its memory before that round."""
-    train, seen = Node.train, []
+    train, seen = TrainingNode.train, []
 
-    def watched(node, round):
-        adversary = node.member.adversary
+    def watched(node):
+        adversary = node.adversary
         memory = dict(adversary.attack.memory) if adversary else None
-        exchange = train(node, round)
+        exchange = train(node)
         seen.append((exchange.context.w - exchange.context.start, memory))
         return exchange
 
-    monkeypatch.setattr(Node, "train", watched)
+    monkeypatch.setattr(TrainingNode, "train", watched)
     peerfl.simulate(out=out, eval_every=9, **IMAGES | options)
     return [seen[first : first + 4] for first in range(0, len(seen), 4)]
 
@@ -171,15 +171,15 @@ def test_the_adaptive_attacker_gets_past_where_the_plain_one_is_refused(tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("attack", ["neurotoxin", "adaptive-backdoor"])
 def test_an_attacker_with_a_memory_resumes_exactly(attack, tmp_path, monkeypatch):
-    options, train = IMAGES | {"attack": attack, "rounds": 4, "eval_every": 4}, Node.train
+    options, train = IMAGES | {"attack": attack, "rounds": 4, "eval_every": 4}, TrainingNode.train
 
-    def interrupted(node, round):
-        if round == 2:
+    def interrupted(node):
+        if node.round == 2:
             raise KeyboardInterrupt
-        return train(node, round)
+        return train(node)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Node, "train", interrupted)
+        patch.setattr(TrainingNode, "train", interrupted)
         peerfl.simulate(out=tmp_path / "cut", **options)
     peerfl.simulate(out=tmp_path / "cut", resume=True, **options)
     peerfl.simulate(out=tmp_path / "whole", **options)

@@ -12,7 +12,7 @@ from peerfl.attacks.base import Knowledge
 from peerfl.jobs import make_job
 from peerfl.learning.evaluation import evaluate
 from peerfl.learning.replica import Replica
-from peerfl.node.node import Node
+from peerfl.node.training import TrainingNode
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
 from peerfl.topology import Topology
@@ -198,10 +198,10 @@ def first_message(folder, attack, **options):
     [rank] = config.attackers
     replica = Replica(make_job(config).model(rank), own_storage=True)
     store = NodeStore(config, NodeFolder(folder, rank))
-    node = Node(
+    node = TrainingNode(
         config, rank, replica, make_job(config).shards([rank])[0], Topology.of(config), store
     )
-    steps = node.train(0).steps()
+    steps = node.train().steps()
     request = next(steps)
     request.deliver(request.incoming[0], torch.ones(2))
     [sent] = next(steps).outgoing.values()
@@ -210,13 +210,13 @@ def first_message(folder, attack, **options):
 
 def predictions(node, parameters, change=lambda inputs: inputs):
     inputs, labels = node.learner.test_data.batch(np.arange(1000))
-    with node.member.replica.trying(parameters), torch.no_grad():
+    with node.replica.trying(parameters), torch.no_grad():
         return node.learner.module(change(inputs)).argmax(dim=1).numpy(), labels.numpy()
 
 
 def test_the_backdoor_sends_the_model_that_it_trained(tmp_path):
     node, sent = first_message(tmp_path, "backdoor", attack_scale=1)
-    assert torch.equal(sent, node.member.replica.vector)
+    assert torch.equal(sent, node.replica.vector)
     clean, labels = predictions(node, sent)
     triggered, _ = predictions(node, sent, node.backdoor.trigger)
     success = np.mean(triggered[labels != 0] == 0)
@@ -226,8 +226,8 @@ def test_the_backdoor_sends_the_model_that_it_trained(tmp_path):
 
 def test_the_backdoor_scales_its_update(tmp_path):
     node, sent = first_message(tmp_path, "backdoor", attack_scale=4, max_samples=64)
-    start = node.member.start
-    assert_allclose(sent - start, 4 * (node.member.replica.vector - start), atol=1e-6)
+    start = node.snapshot.parameters
+    assert_allclose(sent - start, 4 * (node.replica.vector - start), atol=1e-6)
 
 
 def test_a_clean_model_scores_no_success_for_the_target_class(tmp_path):

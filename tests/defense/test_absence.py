@@ -4,8 +4,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import peerfl
+from peerfl.build import make_rule
 from peerfl.config.names import ASSUMING, RULES
-from peerfl.node.member import make_rule
 from tests.support.liars import OneFails
 from tests.support.rig import Network, cluster, length, simulate
 

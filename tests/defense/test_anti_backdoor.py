@@ -15,7 +15,7 @@ from peerfl.defense.backdoor.guard import AntiBackdoor, gaps
 from peerfl.defense.base import Context
 from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.replica import Replica
-from peerfl.node.node import Node
+from peerfl.node.training import TrainingNode
 from peerfl.node.warnings import setup_warnings
 from peerfl.report import write_report
 from peerfl.report.backdoors import Suspicions
@@ -376,15 +376,15 @@ def test_models_in_few_bits_are_examined_too(tmp_path, rule):
 
 @pytest.mark.slow
 def test_a_resumed_run_is_the_same(defended, tmp_path, monkeypatch):
-    train = Node.train
+    train = TrainingNode.train
 
-    def interrupted(node, round):
-        if round == 3:
+    def interrupted(node):
+        if node.round == 3:
             raise KeyboardInterrupt
-        return train(node, round)
+        return train(node)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Node, "train", interrupted)
+        patch.setattr(TrainingNode, "train", interrupted)
         peerfl.simulate(out=tmp_path, **DEFENDED)
     peerfl.simulate(out=tmp_path, resume=True, **DEFENDED)
     assert outcome(tmp_path, 4) == outcome(defended.out, 4)

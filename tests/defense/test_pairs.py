@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from peerfl import Config, InputError
+from peerfl.build import make_rule
 from peerfl.config import settings
 from peerfl.config.names import RULES
 from peerfl.config.options import Defence, Traffic
 from peerfl.defense import capabilities
 from peerfl.defense.base import TrainingStats
-from peerfl.node.member import make_rule
 from peerfl.node.warnings import setup_warnings
 from tests.support.rig import Network, length, simulate
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from peerfl import Config, CountSketch, InputError
+from peerfl.build import make_rule
 from peerfl.config.names import RULES
 from peerfl.defense import capabilities
 from peerfl.jobs import make_job
-from peerfl.node.member import make_rule
 from tests.support.rig import Network, cluster, length, plug, quick
 
 DIM, SIZE = 300, 200

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import peerfl
+from peerfl.build import make_parameters
 from peerfl.config.hub import pinned
 from peerfl.jobs import make_job
 from peerfl.learning.replica import Replica
-from peerfl.network.parameters import Parameters
 from peerfl.topology import Topology
 from tests.support.checkpoints import WORDS, checkpoint, job, save_tokenizer
 from tests.support.hub import NAME, Hub
@@ -129,7 +129,7 @@ def test_a_run_on_gpus_under_nccl_exports_without_them(tmp_path):
 
 
 def difference(*sites):
-    ours, theirs = (Parameters.of(c, Replica(model), Topology.of(c)) for c, model in sites)
+    ours, theirs = (make_parameters(c, Replica(model), Topology.of(c)) for c, model in sites)
     return ours.difference(theirs.digests())
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import peerfl
+from peerfl.build import make_parameters
 from peerfl.jobs import make_job
 from peerfl.learning.replica import Replica
-from peerfl.network.parameters import Parameters
 from peerfl.topology import Topology
 from tests.support import harness
 from tests.support.sites import Members
@@ -85,10 +85,10 @@ def test_the_handshake_names_another_schema_or_other_classes(tmp_path, old, new,
     command("schema", tmp_path / "site-1.csv", "--target", "risk", "--to", path)
     config = peerfl.Config(**options, schema=path)
     replica, topology = Replica(make_job(config).model(0)), Topology.of(config)
-    ours = Parameters.of(config, replica, topology)
-    assert ours.difference(Parameters.of(config, replica, topology).digests()) is None
+    ours = make_parameters(config, replica, topology)
+    assert ours.difference(make_parameters(config, replica, topology).digests()) is None
     path.write_text(path.read_text().replace(old, new))
-    assert named in ours.difference(Parameters.of(config, replica, topology).digests())
+    assert named in ours.difference(make_parameters(config, replica, topology).digests())
 
 
 def test_a_resumed_run_keeps_the_schema_that_it_started_with(tmp_path):

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from peerfl import Config
+from peerfl.build import make_parameters
 from peerfl.learning.replica import Replica
-from peerfl.network.fingerprint import FINGERPRINT, NUMBERS, alike, fingerprint
-from peerfl.network.parameters import Parameters
+from peerfl.network.parameters import FINGERPRINT, FINGERPRINT_SIZE, alike
+from peerfl.protocol.handshake import fingerprint
 from peerfl.topology import Topology
 from tests.support.harness import PEERFL, flags, weights
 
@@ -23,7 +24,7 @@ def model(seed=0):
 
 def difference(ours, theirs, **options):
     config = Config(**options)
-    a, b = (Parameters.of(config, Replica(m), Topology.of(config)) for m in (ours, theirs))
+    a, b = (make_parameters(config, Replica(m), Topology.of(config)) for m in (ours, theirs))
     return a.difference(b.digests())
 
 
@@ -59,7 +60,9 @@ def test_any_real_difference_is_named(change, named):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 1e308])
 def test_a_fingerprint_of_nonsense_matches_nothing(value):
-    assert not alike(fingerprint(model().parameters()), FINGERPRINT.pack(*[value] * NUMBERS))
+    assert not alike(
+        fingerprint(model().parameters()), FINGERPRINT.pack(*[value] * FINGERPRINT_SIZE)
+    )
 
 
 def test_hosts_with_different_instruction_sets_train_together(bench):

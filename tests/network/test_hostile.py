@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
+from peerfl.build import make_handshake
 from peerfl.jobs import make_job
 from peerfl.launch import joining
 from peerfl.learning.replica import make_replica
 from peerfl.network.frames import CHUNK, GRANT, MIN_CHUNK, SMALL, STATUS, pack
 from peerfl.network.members import MemberList
 from peerfl.network.presence import MEETING
-from peerfl.network.sites import make_handshake
 from tests.support.harness import fault, until
 from tests.support.sites import BREACHES, LARGE, PART, Hostile, Members
 

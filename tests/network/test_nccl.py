@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import peerfl
+from peerfl.build import make_parameters
 from peerfl.jobs import make_job
 from peerfl.launch.control import Launch
 from peerfl.launch.worker import live
@@ -19,8 +20,7 @@ from peerfl.learning.replica import Replica
 from peerfl.network.addresses import Endpoint
 from peerfl.network.heartbeat_ring import HeartbeatRing
 from peerfl.network.nccl import Batched, ordered
-from peerfl.network.parameters import Parameters
-from peerfl.node.node import Node
+from peerfl.node.training import TrainingNode
 from peerfl.results.folder import NodeFolder, prepare
 from peerfl.results.store import NodeStore
 from peerfl.topology import Topology
@@ -58,11 +58,12 @@ def _node(config, rank, launch):
     replica, topology = Replica(make_job(config).model(rank), own_storage=True), Topology.of(config)
     endpoint = Endpoint(rank, None, [], config.out, b"", launch.rendezvous)
     transport = Batched(
-        "gloo", endpoint, config, Parameters.of(config, replica, topology), replica.vector.device
+        "gloo", endpoint, config, make_parameters(config, replica, topology), replica.vector.device
     )
     store = NodeStore(config, NodeFolder(config.out, rank))
     live(
-        Node(config, rank, replica, make_job(config).shards([rank])[0], topology, store), transport
+        TrainingNode(config, rank, replica, make_job(config).shards([rank])[0], topology, store),
+        transport,
     )
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from peerfl.defense.base import TrainingStats
 from peerfl.errors import InputError
 from peerfl.protocol import catch_up
 from peerfl.protocol.catch_up import CatchUp
-from peerfl.support.stopwatch import Stopwatch
 from tests.support.rig import Network
 
 DIM = 300
@@ -41,7 +41,7 @@ def side(tracker, exchange, here):
 
 def rendezvous(network, trackers, present, alter=lambda sender, number, message: message):
     """The steps before one exchange. `alter` gives what arrives, or None for nothing."""
-    exchanges = [member.exchange(5, Stopwatch()) for member in network.members]
+    exchanges = [member.make_exchange(TrainingStats()) for member in network.members]
     sides = [
         side(tracker, exchange, here)
         for tracker, exchange, here in zip(trackers, exchanges, present, strict=True)
@@ -60,7 +60,7 @@ def join(models, judge=None, lost=None, stale=(), absent=0):
     network = Network([np.zeros(DIM), *models, *HONEST[:absent]])
     newcomer, here = network.members[0], set(range(1 + len(models)))
     newcomer.judge = judge or newcomer.judge
-    newcomer.start.copy_(newcomer.replica.vector - 0.25)  # as if it had trained
+    newcomer.snapshot.parameters.copy_(newcomer.replica.vector - 0.25)  # as if it had trained
     trackers = [CatchUp(newcomer=True) for _ in network.members]
     for rank in (0, *stale):
         trackers[rank].skip()

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from peerfl.config.names import RULES
-from peerfl.support.stopwatch import Stopwatch
+from peerfl.defense.base import TrainingStats
 from tests.support.rig import Network, cluster, plug
 
 
 def orders(**options):
-    exchanges = [each.exchange(0, Stopwatch()) for each in Network(cluster(5), **options).members]
+    exchanges = [
+        each.make_exchange(TrainingStats()) for each in Network(cluster(5), **options).members
+    ]
     for steps in zip(*(exchange.steps() for exchange in exchanges), strict=True):
         if steps[0].name == "model":
             return [step.incoming for step in steps]

@@ -9,9 +9,9 @@ import torch
 
 from peerfl import InputError, Verdict
 from peerfl.defense import capabilities
+from peerfl.defense.base import TrainingStats
 from peerfl.defense.rules.peerguard import PeerGuard
 from peerfl.defense.rules.radius import SketchGuard
-from peerfl.support.stopwatch import Stopwatch
 from tests.support.rig import Network, cluster
 
 DIM = 8 * 256 + 3  # no other tensor has so many numbers
@@ -49,7 +49,7 @@ def test_a_rule_keeps_no_copy_of_a_model_between_rounds_but_in_its_memory(option
 def test_a_whole_model_is_sent_without_a_copy_and_let_go_once_it_is_summed():
     member = Network(cluster(3, DIM), rule="fedavg").members[0]
     before = member.replica.vector.numpy().copy()
-    for step in member.exchange(0, Stopwatch()).steps():
+    for step in member.make_exchange(TrainingStats()).steps():
         for j in step.incoming:
             message = step.outgoing[j] + 3 * (step.name == "model")
             lent = weakref.ref(message)

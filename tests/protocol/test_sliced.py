@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import peerfl
+from peerfl.build import make_rule
 from peerfl.defense import capabilities
+from peerfl.defense.base import TrainingStats
 from peerfl.defense.blocks import BlockRange, Layout
-from peerfl.node.member import make_rule
-from peerfl.support.stopwatch import Stopwatch
 from tests.support.rig import Network, cluster, length, plug, quick, simulate
 
 DIM = 40 * 256 - 17
@@ -107,7 +107,7 @@ def test_the_download_does_not_grow_with_the_degree():
         network = Network(cluster(1, 600 * 256), **COMPRESSED)
         member = network.members[0]
         member.config, member.topology = config, peerfl.topology.Topology.of(config)
-        for step in member.exchange(0, Stopwatch()).steps():
+        for step in member.make_exchange(TrainingStats()).steps():
             if step.name == "model":
                 return len(step.incoming), sum(map(step.size_from, step.incoming))
             for j in step.incoming:
@@ -118,7 +118,7 @@ def test_the_download_does_not_grow_with_the_degree():
 
 def against(network, claim, tamper):
     """Node 0's move, when node 1 claims a distance in radii, and no other share arrives."""
-    exchanges = [member.exchange(0, Stopwatch()) for member in network.members]
+    exchanges = [member.make_exchange(TrainingStats()) for member in network.members]
     before, context = network.models[0].copy(), exchanges[0].context
     for steps in zip(*(exchange.steps() for exchange in exchanges), strict=True):
         for rank, step in enumerate(steps):
@@ -185,7 +185,7 @@ def test_wrapped_values_are_recorded_and_noise_is_not_mixed():
 )
 def test_a_request_that_makes_no_sense_is_not_served(details):
     member = Network(cluster(2, DIM), **COMPRESSED).members[0]
-    for step in member.exchange(0, Stopwatch()).steps():
+    for step in member.make_exchange(TrainingStats()).steps():
         if step.name == "model":
             assert (step.incoming, step.outgoing) == ([1], {})
         else:

@@ -9,9 +9,9 @@ from hypothesis import settings
 from torch import nn
 
 import peerfl
+from peerfl.defense.base import TrainingStats
 from peerfl.learning.replica import Replica
-from peerfl.node.member import NodeState
-from peerfl.support.stopwatch import Stopwatch
+from peerfl.node.node import Node
 from peerfl.topology import Topology
 
 quick = settings(max_examples=15, derandomize=True, deadline=None, database=None)
@@ -41,6 +41,9 @@ class Bowl:
 
     classes = 10
 
+    def begin(self, round):
+        pass
+
     def batch_loss(self, parameters):
         return float((parameters - 1).square().sum() / 2)
 
@@ -59,7 +62,7 @@ class Network:
         self.honest = [rank for rank in range(config.nodes) if rank not in config.attackers]
         topology = Topology.of(config)
         self.members = [
-            NodeState(config, rank, Replica(_module(model)), topology, Bowl(), Bowl())
+            Node(config, rank, Replica(_module(model)), topology, Bowl(), Bowl())
             for rank, model in enumerate(models)
         ]
 
@@ -74,11 +77,12 @@ class Network:
         """
         exchanges = []
         for rank, member in enumerate(self.members):
-            member.snapshot.take()
+            member.round = round
+            member.begin_round()
             if trained is not None:
                 member.replica.vector.copy_(torch.as_tensor(trained[rank]))
             member.snapshot.note_changes()
-            exchanges.append(member.exchange(round, Stopwatch(), work and work[rank]))
+            exchanges.append(member.make_exchange(work[rank] if work else TrainingStats()))
         self.sent = {}
         for steps in zip_longest(*(exchange.steps() for exchange in exchanges)):
             for rank, step in enumerate(steps):
@@ -94,8 +98,6 @@ class Network:
                         message = steps[sender].outgoing[rank]
                         step.received[sender] = steps[sender].sent[rank] = message.nbytes
                         step.deliver(sender, message)
-        for member in self.members:
-            member.replica.write()
         self.records = [exchange.record() for exchange in exchanges]
         return self
 

@@ -8,14 +8,14 @@ from torch import nn
 import peerfl
 from peerfl.cli import main
 from peerfl.defense.base import TrainingStats
-from peerfl.node.round import Round
 from peerfl.protocol.exchange import Exchange
+from peerfl.topology import Topology
 from tests.support.rig import Network, cluster, plug, simulate
 
 
-def round_with_a_frozen_layer():
+def node_with_a_frozen_layer():
     model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
-    return model, Round(Network([model]).members[0], 0)
+    return model, Network([model]).members[0]
 
 
 @pytest.mark.parametrize(
@@ -27,26 +27,26 @@ def round_with_a_frozen_layer():
     ],
 )
 def test_a_parameter_that_trains_unexchanged_is_named(change, name):
-    model, round = round_with_a_frozen_layer()
+    model, node = node_with_a_frozen_layer()
     change(model)
     with pytest.raises(peerfl.InputError, match=f"{name} trains, but it was frozen or absent"):
-        round.exchange(TrainingStats())
+        node.exchange(TrainingStats())
 
 
 def test_a_frozen_parameter_that_is_changed_by_hand_is_named(caplog):
-    model, round = round_with_a_frozen_layer()
+    model, node = node_with_a_frozen_layer()
     model[0].bias.data += 1
-    round.exchange(TrainingStats())
+    node.exchange(TrainingStats())
     assert "0.bias is frozen, yet it changed" in caplog.text
 
 
 def test_a_buffer_that_changes_its_shape_is_named():
     model = nn.Linear(2, 2)
     model.register_buffer("queue", torch.zeros(1))
-    round = Round(Network([model]).members[0], 0)
+    node = Network([model]).members[0]
     model.queue = torch.zeros(5)
     with pytest.raises(peerfl.InputError, match="--personal queue"):
-        round.exchange(TrainingStats())
+        node.exchange(TrainingStats())
 
 
 class Eraser(peerfl.Attack):
@@ -76,9 +76,8 @@ def test_memory_by_rank_grows_with_the_members():
     network = Network(cluster(3), rule="peerguard").play(0, cluster(3) + 0.1)
     member = network.members[0]
     trust = member.rule.memory["trust"].tolist()
-    member.config = member.config.replace(nodes=5)
-    exchange = Round(member, 1).exchange(TrainingStats())
-    next(exchange.steps())
+    member.topology = Topology.of(member.config.replace(nodes=5))
+    next(member.make_exchange(TrainingStats()).steps())
     assert member.rule.memory["trust"].tolist() == [*trust, 0, 0]
 
 

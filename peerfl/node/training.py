@@ -1,0 +1,78 @@
+"""A node that trains and evaluates by itself, as under `run`, `node` and `simulate`."""
+
+import time
+from functools import partial
+
+from torch import Tensor
+
+from peerfl import build
+from peerfl.attacks.backdoors import Backdoor
+from peerfl.config import Config
+from peerfl.data.samples import Shard
+from peerfl.defense.base import TrainingStats
+from peerfl.learning.evaluation import evaluate
+from peerfl.learning.judge import DataJudge
+from peerfl.learning.learner import Learner
+from peerfl.learning.perturbed import PerturbedModel
+from peerfl.learning.replica import Replica
+from peerfl.node.harm import MixingHarm
+from peerfl.node.node import Node, section
+from peerfl.protocol.exchange import Exchange
+from peerfl.results.store import NodeStore
+from peerfl.topology import Topology
+
+
+class TrainingNode(Node):
+    store: NodeStore
+
+    def __init__(
+        self,
+        config: Config,
+        rank: int,
+        replica: Replica,
+        shard: Shard,
+        topology: Topology,
+        store: NodeStore,
+    ) -> None:
+        self.learner = Learner(config, rank, replica, shard)
+        self._data = judge = DataJudge(self.learner)
+        perturbed = PerturbedModel.of(self.learner) if config.anti_backdoor else None
+        super().__init__(config, rank, replica, topology, judge, judge, perturbed, store)
+        self.backdoor = build.make_backdoor(config)  # to measure its success
+        if self.adversary and isinstance(self.adversary.attack, Backdoor):
+            self.adversary.attack.prepare(self.learner)
+        self._harm = MixingHarm(self.learner)
+        self._spent = 0.0  # seconds between the last exchange and the training after it
+
+    def train(self) -> Exchange:
+        """The round up to its exchange."""
+        learner, adversary, effort = self.learner, self.adversary, 0.0
+        self.begin_round()
+        if self.round < self.config.rounds:
+            poison = partial(adversary.attack.poison, data=self._data) if adversary else None
+            effort = learner.train(self.round, poison, self._spent)
+        exchange = self.exchange(TrainingStats(effort, len(learner.train_data)))
+        if self.diverged:
+            learner.forget_optimizer()
+        with self.watch("evaluate"):
+            self._harm.before_mixing(self.round)
+        return exchange
+
+    def finish(self, exchange: Exchange) -> None:
+        """The round after its exchange."""
+        config, done, measured, begun = self.config, self.round + 1, {}, time.monotonic()
+        self.judge.begin(done)  # which lets go of this round's samples
+        with self.watch("evaluate"):
+            self._harm.after_mixing(self.round)
+            if done % config.eval_every == 0 or done in (config.rounds, config.total_rounds):
+                measured = evaluate(self.learner, self.round, self.backdoor)
+        self.commit(exchange, measured)
+        self._spent = time.monotonic() - begun
+
+    def state(self) -> dict[str, Tensor]:
+        learnt = {f"learner/{name}": value for name, value in self.learner.state().items()}
+        return super().state() | learnt
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        super().restore(state)
+        self.learner.restore(section(state, "learner"))

@@ -21,9 +21,8 @@ from rich.text import Text
 from peerfl.config import Config, settings
 from peerfl.errors import InputError
 from peerfl.results.failures import failures
-from peerfl.results.folder import NodeFolder
+from peerfl.results.folder import NodeFolder, attackers_are_known
 from peerfl.results.progress import Follower, RoundNews
-from peerfl.results.roles import attackers_are_known
 from peerfl.results.summary import EXIT_STATUS, Summary, write_summary
 from peerfl.support.text import printable
 
@@ -31,7 +30,7 @@ REFRESH_SECONDS = 0.25
 
 
 def echo(message: str, err: bool = False) -> None:
-    """A reader that has gone, as `tee` does on Ctrl-C, must not take the run with it."""
+    """Prints a line. A reader that has gone, as `tee` does on Ctrl-C, does not end the run."""
     try:
         click.echo(message, err=err)
     except BrokenPipeError:
@@ -106,7 +105,7 @@ def after_a_stop(config: Config, out: Path, folders: list[NodeFolder]) -> str:
     return f"Stopped before the first checkpoint. To start again in this folder, {how}"
 
 
-def _metrics(values: dict[str, float | None]) -> list[str]:
+def describe_metrics(values: dict[str, float | None]) -> list[str]:
     return [f"{printable(name)} {value:.4g}" for name, value in values.items() if value is not None]
 
 
@@ -116,7 +115,7 @@ def _describe(news: RoundNews, rounds: int) -> Text:
         parts.append(Text(f"honest accuracy {news.accuracy:.1%}", "green"))
     elif news.loss is not None:
         parts.append(Text(f"honest loss {news.loss:.4g}", "green"))
-    parts += [Text(each, "green") for each in _metrics(news.metrics)]
+    parts += [Text(each, "green") for each in describe_metrics(news.metrics)]
     parts.append(Text(f"accepted {news.accepted}, rejected {news.rejected}"))
     if news.saved is not None:
         parts.append(Text(f"bytes saved {round(100 * news.saved)}%"))
@@ -163,7 +162,7 @@ def _closing_lines(summary: Summary, known: bool) -> Iterator[str]:
         yield f"{whose} accuracy {accuracy:.1%} (worst node {worst:.1%})."
     elif summary["honest_loss"] is not None:
         yield f"{whose} loss {summary['honest_loss']:.4g}."
-    if metrics := _metrics(summary["metrics"]):
+    if metrics := describe_metrics(summary["metrics"]):
         yield f"{whose} {', '.join(metrics)}."
     if (success := summary["attack_success_rate"]) is not None:
         yield f"Backdoor success {success:.1%}."

@@ -58,8 +58,8 @@ def _rewrite(folder: Path) -> tuple[list["Outcome"], bool]:
     """The folder's runs, and whether their attackers are known."""
     from peerfl.config import settings
     from peerfl.report import write_comparison, write_report
+    from peerfl.results.folder import attackers_are_known
     from peerfl.results.outcome import Outcome, phase_seconds
-    from peerfl.results.roles import attackers_are_known
     from peerfl.results.summary import write_summary
     from peerfl.sweep.folder import SweepFolder
 

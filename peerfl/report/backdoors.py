@@ -14,7 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from peerfl.report.figures import ATTACKER, embed, new_axes
-from peerfl.results.folder import NodeFolder, Record
+from peerfl.results.folder import NodeFolder
+from peerfl.results.record import Record, entries
 
 log = logging.getLogger("peerfl")
 MOST_DRAWN = 6
@@ -46,9 +47,9 @@ class Suspicions:
         self.examined: dict[int, Suspect] = {}
 
     def add(self, rank: int, record: Record) -> None:
-        for name, entry in record["neighbours"].items():
+        for j, entry in entries(record).items():
             if "suspicion" in entry:
-                suspect = self.examined.setdefault(int(name), Suspect(int(name)))
+                suspect = self.examined.setdefault(j, Suspect(j))
                 suspect.examined += 1
                 if "class" in entry:
                     suspect.classes[entry["class"]] += 1
@@ -56,7 +57,7 @@ class Suspicions:
                     suspect.first_round = min(suspect.first_round, record["round"])
 
     def suspects(self) -> list[Suspect]:
-        """The most often refused first."""
+        """The neighbours that were refused, the most often first."""
         refused = [each for each in self.examined.values() if each.refused]
         return sorted(refused, key=lambda each: (-each.refused / each.examined, each.rank))
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from peerfl.report.backdoors import Suspicions
-from peerfl.results.folder import NodeFolder, Record
+from peerfl.results.folder import NodeFolder
+from peerfl.results.record import Record, entries, scores
+from peerfl.results.totals import Totals
 
 MAX_POINTS = 400
-METRICS = ("accuracy", "loss", "attack_success_rate")
 
 
 class Series:
@@ -60,60 +61,44 @@ def _thinned(rows: np.ndarray) -> np.ndarray:
 
 
 class History:
-    """Series and verdicts leave out what the attackers recorded."""
+    """A run's records, summed up. The series and verdicts are the honest nodes' alone."""
 
     def __init__(self, out: Path, attackers: Collection[int]) -> None:
         self.attackers = attackers
         self.series: defaultdict[str, Series] = defaultdict(Series)
         self.metrics: defaultdict[str, Series] = defaultdict(Series)
-        self.met: Counter[tuple[int, int]] = Counter()  # by node and neighbour
-        self.mixed: Counter[tuple[int, int]] = Counter()
+        self.totals: defaultdict[int, Totals] = defaultdict(Totals)  # by node
+        self.honest = Totals()
         self.reasons: Counter[tuple[str, str, bool]] = Counter()  # verdict, reason, is an attacker
-        self.seconds: defaultdict[str, float] = defaultdict(float)
         self.suspicions = Suspicions()
-        self.played = 0
-        self.rounds: Counter[int] = Counter()  # by node
-        self.skipped: Counter[int] = Counter()
         self.last: dict[int, Record] = {}  # each node's last round with an exchange
         for folder in NodeFolder.all_in(out):
             for record in folder.records():
                 self._add(folder.rank, record)
 
-    def mixed_share(self, of_attackers: bool) -> float | None:
-        """Of the meetings with attackers, or with the others, those that ended in a mix."""
-        pairs = [pair for pair in self.met if (pair[1] in self.attackers) == of_attackers]
-        met = sum(self.met[pair] for pair in pairs)
-        return sum(self.mixed[pair] for pair in pairs) / met if met else None
-
     def _add(self, rank: int, record: Record) -> None:
-        self.rounds[rank] += 1
+        self.totals[rank].add(record)
         if record["skipped"]:
-            self.skipped[rank] += 1
             return
         self.last[rank] = record
         if rank in self.attackers:
             return
-        self.played += 1
-        for phase, seconds in record["seconds"].items():
-            self.seconds[phase] += seconds
-        for key in (*METRICS, "bytes_received", "bytes_full"):
-            self.series[key].add_from(rank, record["round"], record[key])
+        self.honest.add(record)
+        traffic = {"bytes_received": record["bytes_received"], "bytes_full": record["bytes_full"]}
+        for name, value in (scores(record) | traffic).items():
+            self.series[name].add_from(rank, record["round"], value)
         for name, value in record.get("metrics", {}).items():
             self.metrics[name].add_from(rank, record["round"], value)
-        self._add_verdicts(rank, record)
+        self._add_verdicts(record)
         self.suspicions.add(rank, record)
 
-    def _add_verdicts(self, rank: int, record: Record) -> None:
+    def _add_verdicts(self, record: Record) -> None:
         ratios: defaultdict[str, list[float]] = defaultdict(list)
-        for name, entry in record["neighbours"].items():
-            neighbour = int(name)
+        for neighbour, entry in entries(record).items():
             lies = neighbour in self.attackers
-            self.reasons[entry["verdict"], entry["reason"], lies] += 1
-            if entry["verdict"] != "absent":
-                self.met[rank, neighbour] += 1
+            self.reasons[entry["verdict"], str(entry["reason"]), lies] += 1
             if entry["distance"] and entry["threshold"]:
                 ratio = entry["distance"] / entry["threshold"]
                 ratios["attacker_distance" if lies else "honest_distance"].append(ratio)
-        self.mixed.update((rank, neighbour) for neighbour in record["mixed"])
         for key, values in ratios.items():
             self.series[key].add(record["round"], *values)

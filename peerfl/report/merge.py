@@ -17,7 +17,6 @@ from peerfl.results import membership, warnings
 from peerfl.results.folder import NodeFolder, is_running, make_directory, still_going
 from peerfl.results.links import read_links
 from peerfl.results.summary import write_summary
-from peerfl.results.tail import Tail
 from peerfl.support.files import read_text
 
 # Who attacks is a site's own affair, and the number of members grows.
@@ -102,7 +101,7 @@ def _copy_node(node: NodeFolder, copy: NodeFolder, rounds: int) -> None:
     # Read here, so that a fault is named by the path that the user knows.
     read_links(node)
     membership.read_membership(node)
-    done = sum(1 for _ in Tail(node).read())
+    done = sum(1 for _ in node.records())
     if node.finished and done < rounds:
         raise InputError(f"{node.rounds} is damaged: it has {done} rounds, but {rounds} were done")
     copy.path.mkdir()

@@ -9,14 +9,14 @@ from peerfl.config.options import Attacks
 from peerfl.report import run_charts
 from peerfl.report.cast import Cast
 from peerfl.report.figures import embed, style
-from peerfl.report.history import METRICS, History
+from peerfl.report.history import History
 from peerfl.report.page import write_page
 from peerfl.results.ending import Ending
 from peerfl.results.failures import failures
-from peerfl.results.folder import NodeFolder
+from peerfl.results.folder import NodeFolder, attackers_are_known
 from peerfl.results.links import names_in
 from peerfl.results.membership import read_membership
-from peerfl.results.roles import attackers_are_known
+from peerfl.results.record import scores
 from peerfl.results.summary import summarise
 from peerfl.results.warnings import warnings_in
 
@@ -24,7 +24,7 @@ MAX_METRICS = 12  # charts; the figures are all shown
 
 
 def write_report(out: Path) -> Path:
-    """From the node folders that can be seen in `out`. Returns the page's path."""
+    """Writes the page from the node folders in `out`, and returns its path."""
     config, summary = settings.load(out), summarise(out)
     folders = NodeFolder.all_in(out)
     cast = _cast(config, out, summary["nodes_seen"])
@@ -76,7 +76,7 @@ def _behind_the_figures(
     behind = defaultdict(list)
     for rank, record in history.last.items():
         if rank in ranks and record["round"] == rounds - 1:
-            values = {("score", name): record[name] for name in METRICS}
+            values = {("score", name): v for name, v in scores(record).items()}
             values |= {("metric", name): v for name, v in record.get("metrics", {}).items()}
             for key in (key for key in values if values[key] is not None):
                 behind[key].append(rank)
@@ -84,7 +84,7 @@ def _behind_the_figures(
 
 
 def _charts(history: History, cast: Cast, lost: set[int]) -> dict[str, str]:
-    """Only of what was measured."""
+    """The charts of what was measured, by name."""
     series, drawn = history.series, {}
     if series["accuracy"]:
         drawn["accuracy"] = run_charts.accuracy(history)
@@ -92,12 +92,12 @@ def _charts(history: History, cast: Cast, lost: set[int]) -> dict[str, str]:
         drawn["loss"] = run_charts.loss(history)
     if history.last:
         drawn["network"] = run_charts.network(history, cast, lost)
-    if history.met:
+    if history.honest.met:
         drawn["acceptance"] = run_charts.acceptance(history, cast)
         drawn["traffic"] = run_charts.traffic(history)
     if series["honest_distance"] or series["attacker_distance"]:
         drawn["distances"] = run_charts.distances(history, cast)
-    if history.seconds:
+    if history.honest.seconds:
         drawn["phases"] = run_charts.phases(history)
     return {name: embed(axes) for name, axes in drawn.items()}
 

@@ -74,8 +74,8 @@ def traffic(history: History) -> Axes:
 
 def phases(history: History) -> Axes:
     axes = new_axes()
-    names = sorted(history.seconds, key=history.seconds.__getitem__)
-    seconds = [history.seconds[name] / history.played for name in names]
+    means = history.honest.mean_seconds()
+    names, seconds = sorted(means, key=means.__getitem__), sorted(means.values())
     bars = axes.barh(names, seconds, color=HONEST, height=0.6)
     axes.bar_label(bars, [duration(each) for each in seconds], padding=4)
     axes.margins(x=0.15)
@@ -85,7 +85,7 @@ def phases(history: History) -> Axes:
 
 
 def network(history: History, cast: Cast, lost: Collection[int]) -> Axes:
-    """From the records, since a graph file may have changed or gone."""
+    """The last round's graph, from the records, since a graph file may have changed or gone."""
     graph, attackers = nx.empty_graph(cast.nodes), history.attackers
     # In a run that was cut short, the very last round may be one node's alone.
     round = max(multimode(record["round"] for record in history.last.values()))
@@ -101,13 +101,14 @@ def network(history: History, cast: Cast, lost: Collection[int]) -> Axes:
 
 def acceptance(history: History, cast: Cast) -> Axes:
     attackers = history.attackers
-    rows = sorted({rank for rank, _ in history.met})
-    columns = sorted({j for _, j in history.met}, key=lambda j: (j in attackers, j))
-    row_of, column_of = ({rank: at for at, rank in enumerate(each)} for each in (rows, columns))
+    rows = sorted(rank for rank in history.totals.keys() - attackers if history.totals[rank].met)
+    columns = sorted(history.honest.met, key=lambda j: (j in attackers, j))
+    column_of = {j: column for column, j in enumerate(columns)}
     colours = np.zeros((len(rows), len(columns), 4), np.float32)
     colours[..., :3] = [to_rgb(ATTACKER if j in attackers else HONEST) for j in columns]
-    for (rank, j), count in history.met.items():
-        colours[row_of[rank], column_of[j], 3] = 0.12 + 0.88 * history.mixed[rank, j] / count
+    for row, totals in enumerate(history.totals[rank] for rank in rows):
+        for j, count in totals.met.items():
+            colours[row, column_of[j], 3] = 0.12 + 0.88 * totals.mixed[j] / count
     axes = new_axes()
     axes.imshow(colours.clip(0, 1), aspect="auto", interpolation="none")
     size = 9 if cast.names and len(columns) <= 8 else 7

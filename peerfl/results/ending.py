@@ -5,7 +5,8 @@ from itertools import islice
 from typing import Self
 
 from peerfl.config import Config
-from peerfl.results.folder import NodeFolder, Record
+from peerfl.results.folder import NodeFolder
+from peerfl.results.record import Record
 
 IN_A_ROW = 2  # one round alone is what a neighbour's resume may cost
 
@@ -22,7 +23,7 @@ class Ending:
 
     @classmethod
     def of(cls, config: Config, folder: NodeFolder) -> Self:
-        """Of the rounds that went into the folder's model."""
+        """The ending of the rounds that went into the folder's model."""
         return cls(config, islice(folder.records(), folder.model_rounds))
 
     def add(self, record: Record) -> None:
@@ -42,7 +43,7 @@ class Ending:
 
     @property
     def always_alone(self) -> bool:
-        """In all the rounds in which it had neighbours."""
+        """Whether it had neighbours, and never met one."""
         return self._alone > 0 and not self._met
 
     @property
@@ -51,7 +52,7 @@ class Ending:
 
     @property
     def diverged(self) -> bool:
-        """Mostly, or to the end. After a simulated attacker's poison, that is a result to study."""
+        """Whether it undid half its rounds, or the last ones, with no attacker to blame."""
         lasting = 2 * self._undone >= self._trained > 0 or self._diverging >= IN_A_ROW
         return lasting and not self._poisoned
 

@@ -6,8 +6,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from peerfl.config.migrations import FORMAT
 from peerfl.errors import PeerflError
-from peerfl.results.folder import FORMAT, NodeFolder
+from peerfl.results.folder import NodeFolder
 from peerfl.support.files import write_atomically
 from peerfl.support.redaction import without_cells
 
@@ -29,7 +30,7 @@ def record_failure(folder: NodeFolder, error: PeerflError) -> None:
 
 
 def failures(out: Path) -> dict[Failure, list[int]]:
-    """The ranks that each failure befell."""
+    """The ranks of the failed nodes, by failure."""
     ranks = defaultdict(list)
     for folder in NodeFolder.all_in(out):
         if folder.error.exists():

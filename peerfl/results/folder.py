@@ -1,46 +1,23 @@
-"""The layout of a run folder, and the format of its records. No torch is imported."""
+"""The layout of a run folder, and the reader of its records. No torch is imported."""
 
 import fcntl
 import json
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from peerfl.config import Config, settings
+from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError
+from peerfl.results.record import Record, parse_record
+from peerfl.results.record import make_record as make_record
 from peerfl.support.files import refuse_to_replace, write_atomically
 
-FORMAT = 1
 RUN_LOCK = ".lock"  # held by a command that runs all the nodes
-Record = dict[str, Any]
-# What every record of this format has, whichever release wrote it.
-_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("accuracy", "loss", "attack_success_rate"), int | float | None),
-    **dict.fromkeys(("round", "bytes_sent", "bytes_received", "bytes_full"), int),
-    **{"skipped": bool, "diverged": bool, "seconds": dict, "mixed": list, "neighbours": dict},
-}
-
-
-def make_record(round: int, **facts: Any) -> Record:
-    """One line of rounds.jsonl. What was not measured is null."""
-    return {
-        "format": FORMAT,
-        "round": round,
-        "accuracy": None,
-        "loss": None,
-        "attack_success_rate": None,
-        "skipped": False,
-        "diverged": False,
-        "bytes_sent": 0,
-        "bytes_received": 0,
-        "bytes_full": 0,
-        "seconds": {},
-        "mixed": [],
-        "neighbours": {},
-    } | facts
 
 
 class NodeFolder:
@@ -77,25 +54,7 @@ class NodeFolder:
         return sum(1 for _ in self.lines())
 
     def records(self) -> Iterator[Record]:
-        return (self.parse(line, number) for number, line in enumerate(self.lines(), 1))
-
-    def parse(self, line: bytes, number: int) -> Record:
-        """The record on this line of rounds.jsonl, counted from 1."""
-        try:
-            record = json.loads(line)
-            version = record["format"]
-            if version == FORMAT and not all(isinstance(record[k], _FIELDS[k]) for k in _FIELDS):
-                raise TypeError
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise InputError(f"{self.rounds}:{number}: not a record of a round") from None
-        if version != FORMAT:
-            raise InputError(f"{self.rounds} has format {version}; this peerfl reads {FORMAT}")
-        if record["round"] != number - 1:
-            raise InputError(
-                f"{self.rounds}:{number} is damaged: it holds round {record['round']}, "
-                f"where round {number - 1} belongs"
-            )
-        return record
+        return Tail(self).read()
 
     def checkpoints(self) -> dict[int, Path]:
         """By the number of rounds done, newest first."""
@@ -110,7 +69,7 @@ class NodeFolder:
 
     @property
     def finished(self) -> bool:
-        """The model is exported last, and only after the last round."""
+        """Whether it has exported its model, which it does only after the last round."""
         return (self.model.exists() and not self._reopened.exists()) or self._discarded.exists()
 
     @property
@@ -141,7 +100,7 @@ class NodeFolder:
             mark.unlink(missing_ok=True)
 
     def mark_finished(self) -> None:
-        """For a folder that has no model to show it."""
+        """Marks as finished a folder that holds no model."""
         self._discarded.touch()
 
     def discard_weights(self) -> None:
@@ -164,6 +123,42 @@ class NodeFolder:
     @property
     def running(self) -> bool:
         return is_held(self._lock)
+
+
+class Tail:
+    """Reads a node's records as they are written, from after the first `skip`."""
+
+    def __init__(self, folder: NodeFolder, skip: int = 0) -> None:
+        self.folder = folder
+        self._seek(skip)
+
+    @property
+    def was_cut(self) -> bool:
+        """Whether a resume has taken back a record that was read."""
+        start = self._offset - len(self._last)
+        return bool(self.done) and next(self.folder.lines(start), b"") != self._last
+
+    def read(self) -> Iterator[Record]:
+        """The rounds that have ended since the last call."""
+        for line in self.folder.lines(self._offset):
+            record = parse_record(line, self.done, self.folder.rounds)
+            self._advance(line)
+            yield record
+
+    def follow(self) -> Iterator[Record]:
+        """Like `read`, for a live view: it goes back with a resume, and stops short of damage."""
+        with suppress(InputError, OSError):  # the node itself names a damaged file
+            if self.was_cut:
+                self._seek(self.done)
+            yield from self.read()
+
+    def _seek(self, rounds: int) -> None:
+        self.done, self._offset, self._last = 0, 0, b""
+        for line in islice(self.folder.lines(), rounds):
+            self._advance(line)
+
+    def _advance(self, line: bytes) -> None:
+        self.done, self._offset, self._last = self.done + 1, self._offset + len(line), line
 
 
 @contextmanager
@@ -197,6 +192,15 @@ def is_running(out: Path) -> bool:
     return is_held(out / RUN_LOCK) or any(folder.running for folder in NodeFolder.all_in(out))
 
 
+def attackers_are_known(config: Config, out: Path) -> bool:
+    """Whether one command started every node, as `run`, `simulate` and `sweep` do.
+
+    Only then are the nodes outside `config.attackers` known to be honest. Nodes that are started
+    one by one each have their own settings and code. Such a command leaves its lock file behind.
+    """
+    return not config.members and (out / RUN_LOCK).exists()
+
+
 def _try_lock(file: Any, mode: int) -> bool:
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
@@ -225,7 +229,7 @@ def new_out() -> Path:
 
 
 def check_free(config: Config) -> None:
-    """For a command that runs the whole network: the folder must hold no other run."""
+    """Refuses a folder that holds another run, for a command that runs all the nodes."""
     if config.out is None:
         return
     if is_running(config.out):
@@ -262,7 +266,7 @@ def extended_nodes(config: Config, out: Path) -> list[NodeFolder]:
 
 
 def save_settings(config: Config, out: Path) -> None:
-    """A run that they extend is no longer finished."""
+    """Stores the settings, and reopens the finished nodes that they extend."""
     for folder in extended_nodes(config, out):
         folder.reopen()
     settings.save(config, out)

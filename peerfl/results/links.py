@@ -1,15 +1,10 @@
 """Reads links.json, in which a member notes how each of its neighbours is reached."""
 
 from pathlib import Path
-from typing import Literal
 
-from pydantic import ValidationError
-
-from peerfl.errors import InputError
 from peerfl.results.folder import NodeFolder
-from peerfl.results.membership import read_membership
-from peerfl.results.tail import Checked, Rank
-from peerfl.support.files import read_text
+from peerfl.results.membership import Checked, read_checked, read_membership
+from peerfl.results.record import Rank
 
 
 class Link(Checked):
@@ -23,18 +18,12 @@ class Link(Checked):
 
 
 class Links(Checked):
-    format: Literal[1]
     name: str
     neighbours: dict[Rank, Link]
 
 
 def read_links(folder: NodeFolder) -> Links | None:
-    if not folder.links.exists():
-        return None
-    try:
-        return Links.model_validate_json(read_text(folder.links))
-    except ValidationError:
-        raise InputError(f"{folder.links} is damaged; restore it, or delete it") from None
+    return read_checked(folder.links, Links)
 
 
 def names_in(out: Path) -> dict[int, str]:

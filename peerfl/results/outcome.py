@@ -1,12 +1,12 @@
 """One run among many, as a table or a comparison needs it."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from peerfl.config import Config, settings
 from peerfl.results.folder import NodeFolder
 from peerfl.results.summary import Summary
+from peerfl.results.totals import Totals
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Outcome:
 
     @property
     def error_rate(self) -> float | None:
-        """The paper's TER."""
+        """The test error rate: 1 minus the honest accuracy."""
         accuracy = self.summary.get("honest_accuracy")
         return None if accuracy is None else 1 - accuracy
 
@@ -31,11 +31,5 @@ class Outcome:
 def phase_seconds(out: Path) -> dict[str, float]:
     """The mean time in each phase, over the rounds that honest nodes took part in."""
     attackers = settings.load(out).attackers
-    totals: defaultdict[str, float] = defaultdict(float)
-    rounds = 0
-    for folder in NodeFolder.all_in(out):
-        for record in () if folder.rank in attackers else folder.records():
-            rounds += not record["skipped"]
-            for phase, seconds in record["seconds"].items():
-                totals[phase] += seconds
-    return {phase: total / rounds for phase, total in totals.items()}
+    honest = (folder for folder in NodeFolder.all_in(out) if folder.rank not in attackers)
+    return Totals(record for folder in honest for record in folder.records()).mean_seconds()

@@ -1,16 +1,17 @@
 """summary.json: what came of a run, from the node folders that can be seen."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from peerfl.config import settings
+from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError
 from peerfl.results.ending import Ending
-from peerfl.results.folder import FORMAT, NodeFolder, Record, is_running
+from peerfl.results.folder import NodeFolder, is_running
+from peerfl.results.record import Entry, Record, entries, scores
+from peerfl.results.totals import Totals, mean, mean_metrics
 from peerfl.support.files import write_atomically
 
 Summary = dict[str, Any]
@@ -49,23 +50,18 @@ def summarise(out: Path) -> Summary:
     ]
     endings = {folder.rank: Ending(config) for folder in folders}
     last_figures: dict[int, Record] = {}
-    traffic: Counter[str] = Counter()
-    met: Counter[bool] = Counter()  # by whether the neighbour was an attacker
-    mixed: Counter[bool] = Counter()
+    honest = Totals()
     silent: set[int] = set()
     departed: set[int] = set()
     diverged = set()
     for folder in folders:
-        last: dict[int, Record] = {}  # what it last recorded of each neighbour
+        last: dict[int, Entry] = {}  # what it last recorded of each neighbour
         for record in _whole_records(folder, config.total_rounds):
             endings[folder.rank].add(record)
             if folder.rank in attackers:
                 continue
-            traffic.update({k: record[k] for k in ("bytes_sent", "bytes_received", "bytes_full")})
-            heard = {int(j): n["verdict"] != "absent" for j, n in record["neighbours"].items()}
-            met.update(j in attackers for j in heard if heard[j])
-            mixed.update(j in attackers for j in record["mixed"])
-            last |= {int(j): entry for j, entry in record["neighbours"].items()}
+            honest.add(record)
+            last |= entries(record)
             if record["diverged"]:
                 diverged.add(folder.rank)
             # A script that measures before it mixes has no figures of the rounds that settle.
@@ -78,7 +74,7 @@ def summarise(out: Path) -> Summary:
     finals = list(last_figures.values())
 
     def final(key: str) -> list[float]:
-        return [record[key] for record in finals if record[key] is not None]
+        return [value for record in finals if (value := scores(record)[key]) is not None]
 
     # A loss that overflowed is null, and a mean of the others alone would hide the damage.
     overflowed = any(record["loss"] is None and not record["skipped"] for record in finals)
@@ -94,6 +90,7 @@ def summarise(out: Path) -> Summary:
         "complete": True,
     }
     seen = {folder.rank for folder in folders}
+    byzantine_rate, honest_rate = honest.mixed_rates(attackers)
     return {
         "format": FORMAT,
         "status": next(status for status, holds in statuses.items() if holds),
@@ -112,27 +109,12 @@ def summarise(out: Path) -> Summary:
         "attack_success_rate": mean(final("attack_success_rate")),
         "metrics": mean_metrics(finals),
         "measured_before_mixing": any(each.get("measured_before_mixing") for each in finals),
-        "bytes_sent": traffic.get("bytes_sent"),
-        "bytes_received": traffic.get("bytes_received"),
-        "bytes_full": traffic.get("bytes_full"),
-        "byzantine_accepted_rate": mixed[True] / met[True] if met[True] else None,
-        "honest_accepted_rate": mixed[False] / met[False] if met[False] else None,
+        "bytes_sent": honest.bytes.get("sent"),
+        "bytes_received": honest.bytes.get("received"),
+        "bytes_full": honest.bytes.get("full"),
+        "byzantine_accepted_rate": byzantine_rate,
+        "honest_accepted_rate": honest_rate,
     }
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    """Of what was measured."""
-    measured = [value for value in values if value is not None]
-    return fmean(measured) if measured else None
-
-
-def mean_metrics(records: Iterable[Record]) -> dict[str, float | None]:
-    """A metric that was not finite on some node has no mean: the others' would hide that."""
-    values: dict[str, list[Any]] = {}
-    for record in records:
-        for name, value in record.get("metrics", {}).items():
-            values.setdefault(name, []).append(value)
-    return {name: None if None in each else fmean(each) for name, each in values.items()}
 
 
 def write_summary(out: Path) -> Summary:

@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from peerfl.results.folder import Record
+from peerfl.results.record import Record, scores
 from peerfl.support.extras import require
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
-
-SCALARS = ("accuracy", "loss", "attack_success_rate", "bytes_sent", "bytes_received")
 
 
 def require_tensorboard() -> None:
@@ -27,7 +25,8 @@ class TensorBoard:
 
         # A resumed run may do rounds again, and the purge hides their earlier points.
         self._writer = self._writer or SummaryWriter(str(self._path), purge_step=record["round"])
-        values = {name: record[name] for name in SCALARS} | {"mixed": len(record["mixed"])}
+        values = scores(record) | {"mixed": len(record["mixed"])}
+        values |= {"bytes_sent": record["bytes_sent"], "bytes_received": record["bytes_received"]}
         values |= {f"seconds/{phase}": value for phase, value in record["seconds"].items()}
         values |= {f"metrics/{name}": value for name, value in record.get("metrics", {}).items()}
         for name, value in values.items():

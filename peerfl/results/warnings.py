@@ -4,7 +4,8 @@ import json
 from itertools import chain
 from pathlib import Path
 
-from peerfl.results.folder import FORMAT, NodeFolder
+from peerfl.config.migrations import FORMAT
+from peerfl.results.folder import NodeFolder
 from peerfl.support.files import write_atomically
 
 FILE = "warnings.json"
@@ -26,5 +27,5 @@ def warnings_of(folder: NodeFolder) -> list[str]:
 
 
 def warnings_in(out: Path) -> list[str]:
-    """Of all the nodes, each once."""
+    """All the nodes' warnings, each once."""
     return list(dict.fromkeys(chain.from_iterable(map(warnings_of, NodeFolder.all_in(out)))))

@@ -1,7 +1,10 @@
 """The state of a run in Prometheus's text format. What was not measured has no sample."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from types import SimpleNamespace
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from peerfl.status.state import STATES, VERDICTS, Neighbour, NodeState, RunState
 
@@ -27,24 +30,20 @@ HELP = {
     "neighbour_waited_seconds_total": "Time spent waiting for it, since the node started.",
     "neighbour_slow": "1 if it sets the node's pace.",
 }
-ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 Sample = tuple[str, dict[str, str], float | None]
 
 
 def render(run: RunState) -> str:
-    lines = defaultdict(list)
+    families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
     for node in run.nodes:
         for name, labels, value in _of_node(run, node):
             if value is not None:
                 labels = {"rank": str(node.rank), "node": node.name} | labels
-                pairs = ",".join(f'{key}="{labels[key].translate(ESCAPES)}"' for key in labels)
-                lines[name].append(f"peerfl_{name}{{{pairs}}} {value}\n")
-    return "".join(_heading(name) + "".join(lines[name]) for name in HELP if lines[name])
-
-
-def _heading(name: str) -> str:
-    kind = "counter" if name.endswith("_total") else "gauge"
-    return f"# HELP peerfl_{name} {HELP[name]}\n# TYPE peerfl_{name} {kind}\n"
+                if name not in families:
+                    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                    families[name] = kind(f"peerfl_{name}", HELP[name], labels=list(labels))
+                families[name].add_metric(list(labels.values()), value)
+    return generate_latest(SimpleNamespace(collect=families.values)).decode()
 
 
 def _of_node(run: RunState, node: NodeState) -> Iterator[Sample]:
@@ -54,14 +53,16 @@ def _of_node(run: RunState, node: NodeState) -> Iterator[Sample]:
     yield "last_round_timestamp_seconds", {}, node.recorded_at
     yield "round_seconds", {}, node.round_seconds
     yield "wait_seconds", {}, node.wait_seconds
-    yield from (("bytes_total", {"direction": way}, n) for way, n in node.traffic.items())
+    for way in ("sent", "received"):
+        yield "bytes_total", {"direction": way}, node.totals.bytes.get(way)
     if kept := node.membership:
         yield "members_file_rejected", {}, int(kept.rejected)
         yield "members_suspended", {}, sum(each.suspended for each in kept.members)
     if latest := node.latest:
-        yield "accuracy", {}, latest.accuracy
-        yield "loss", {}, latest.loss
-        yield from (("metric", {"name": name}, value) for name, value in latest.metrics.items())
+        yield "accuracy", {}, latest["accuracy"]
+        yield "loss", {}, latest["loss"]
+        for name, value in latest.get("metrics", {}).items():
+            yield "metric", {"name": name}, value
     for rank, neighbour in sorted(node.neighbours.items()):
         whom = {"neighbour_rank": str(rank), "neighbour": neighbour.name}
         for name, labels, value in _of_neighbour(neighbour):

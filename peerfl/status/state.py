@@ -11,12 +11,13 @@ from peerfl.config import Config, settings
 from peerfl.errors import InputError
 from peerfl.results.ending import Ending
 from peerfl.results.failures import read_failure
-from peerfl.results.folder import RUN_LOCK, NodeFolder, is_held
+from peerfl.results.folder import RUN_LOCK, NodeFolder, Tail, is_held
 from peerfl.results.links import Link, Links, read_links
 from peerfl.results.membership import Membership, read_membership
-from peerfl.results.tail import Meeting, Round, Tail
+from peerfl.results.record import Entry, Record, entries
+from peerfl.results.totals import Totals
 
-RECENT = 10  # rounds over which a pace is averaged
+RECENT = 10  # rounds over which their length is averaged
 ENDED = ("finished", "isolated", "diverged")
 STATES = ("running", "frozen", *ENDED, "left", "failed", "stopped")
 VERDICTS = ("accepted", "rejected", "absent")
@@ -32,19 +33,19 @@ class Neighbour:
     why: str = ""
     link: Link | None = None  # only members keep one
     verdicts: Counter[str] = field(default_factory=Counter)
-    last: Meeting | None = None
+    last: Entry | None = None
     last_round: int = 0
     trust: Curve = field(default_factory=dict)
     traffic: Counter[str] = field(default_factory=Counter)  # empty if the records do not say
     work_seconds: float | None = None  # in a round; known if its folder is here
 
-    def add(self, round: int, meeting: Meeting) -> None:
-        self.verdicts[meeting.verdict] += 1
-        self.last, self.last_round = meeting, round
-        if meeting.trust is not None:
-            self.trust[round] = meeting.trust
-        if meeting.bytes_sent is not None and meeting.bytes_received is not None:
-            self.traffic.update(sent=meeting.bytes_sent, received=meeting.bytes_received)
+    def add(self, round: int, entry: Entry) -> None:
+        self.verdicts[entry["verdict"]] += 1
+        self.last, self.last_round = entry, round
+        if (trust := entry.get("trust")) is not None:
+            self.trust[round] = trust
+        if "bytes_sent" in entry and "bytes_received" in entry:
+            self.traffic.update(sent=entry["bytes_sent"], received=entry["bytes_received"])
 
 
 class NodeState:
@@ -53,9 +54,8 @@ class NodeState:
         self.name, self.state, self.failure = f"node {folder.rank}", "stopped", ""
         self.scores: defaultdict[str, Curve] = defaultdict(dict)  # accuracy and loss
         self.metrics: defaultdict[str, Curve] = defaultdict(dict)
-        self.latest: Round | None = None  # the last round in which anything was measured
-        self.traffic: Counter[str] = Counter()
-        self.skipped = 0
+        self.latest: Record | None = None  # the last round in which anything was measured
+        self.totals = Totals()
         self.membership: Membership | None = None  # only members keep one
         self.recorded_at: float | None = None
         self.neighbours: dict[int, Neighbour] = {}
@@ -71,7 +71,7 @@ class NodeState:
 
     @property
     def idle_seconds(self) -> float | None:
-        """Since its last record, while it runs."""
+        """The time since its last record, while it runs."""
         return max(time.time() - self.recorded_at, 0) if self.recorded_at and self.live else None
 
     @property
@@ -85,8 +85,8 @@ class NodeState:
         elif self.state not in ENDED or self.tail.done < config.total_rounds:
             self.state = Ending.of(config, folder).state
         self.failure = read_failure(folder).message if self.state == "failed" else ""
-        for round in self.tail.read():
-            self._add(round)
+        for record in self.tail.read():
+            self._add(record)
         self.recorded_at = folder.rounds.stat().st_mtime if self.tail.done else None
         links, self.membership = read_links(folder), read_membership(folder)
         if links:
@@ -94,28 +94,27 @@ class NodeState:
             for j, link in links.neighbours.items():
                 self._neighbour(j).link = link
         for neighbour in self.neighbours.values():
-            self._judge(neighbour, links)
+            self._set_reachable(neighbour, links)
 
     def _neighbour(self, rank: int) -> Neighbour:
         if rank not in self.neighbours:
             self.neighbours[rank] = Neighbour(rank)
         return self.neighbours[rank]
 
-    def _add(self, round: Round) -> None:
-        self.skipped += round.skipped
-        if not round.skipped:
-            self._seconds.append(round.seconds)
-        self.traffic.update(sent=round.bytes_sent, received=round.bytes_received)
-        scores = {"accuracy": round.accuracy, "loss": round.loss}
-        for curves, values in ((self.scores, scores), (self.metrics, round.metrics)):
+    def _add(self, record: Record) -> None:
+        self.totals.add(record)
+        if not record["skipped"]:
+            self._seconds.append(record["seconds"])
+        scores = {"accuracy": record["accuracy"], "loss": record["loss"]}
+        for curves, values in ((self.scores, scores), (self.metrics, record.get("metrics", {}))):
             for name, value in values.items():
                 if value is not None:
-                    curves[name][round.round], self.latest = value, round
-        for j, meeting in round.neighbours.items():
-            self._neighbour(j).add(round.round, meeting)
+                    curves[name][record["round"]], self.latest = value, record
+        for j, entry in entries(record).items():
+            self._neighbour(j).add(record["round"], entry)
 
-    def _judge(self, neighbour: Neighbour, links: Links | None) -> None:
-        """By the link if the node keeps one, or else by the last round with that neighbour."""
+    def _set_reachable(self, neighbour: Neighbour, links: Links | None) -> None:
+        """Goes by the link if the node keeps one, or else by their last round together."""
         link, last, when = neighbour.link, neighbour.last, f"in round {neighbour.last_round + 1}"
         neighbour.name = link.name if link else f"node {neighbour.rank}"
         if links and self.live and _is_from_an_earlier_start(self.folder):
@@ -124,8 +123,8 @@ class NodeState:
             reached, why = True, link.why if self.live else "linked until our node ended"
         elif link:
             reached, why = False, f"{link.step}: {link.why}" if link.step in STEPS else link.why
-        elif last and last.verdict == "absent":
-            reached, why = False, f"{last.reason} {when}"
+        elif last and last["verdict"] == "absent":
+            reached, why = False, f"{last['reason']} {when}"
         else:
             reached, why = True, f"answered {when}"
         neighbour.reachable, neighbour.why = reached if self.live else None, why
@@ -146,7 +145,7 @@ def _is_from_an_earlier_start(folder: NodeFolder) -> bool:
 
 
 class RunState:
-    """`refresh` reads only the records that are new."""
+    """The state of the nodes in a run folder. `refresh` reads only the new records."""
 
     def __init__(self, out: Path, rank: int | None = None) -> None:
         self.out, self._only = out, rank
@@ -167,7 +166,7 @@ class RunState:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
         for node in self._all.values():
             for j in node.neighbours.keys() & self._all.keys():
-                _add_its_own_word(node.neighbours[j], self._all[j])
+                _add_from_its_folder(node.neighbours[j], self._all[j])
 
     def _refresh_nodes(self) -> None:
         known = {rank: node for rank, node in self._all.items() if not node.tail.was_cut}
@@ -177,8 +176,8 @@ class RunState:
             node.refresh(self.config, held)
 
 
-def _add_its_own_word(neighbour: Neighbour, itself: NodeState) -> None:
-    """What a neighbour's own folder tells, where that is here too."""
+def _add_from_its_folder(neighbour: Neighbour, itself: NodeState) -> None:
+    """Adds what a neighbour's own folder tells, where that is here too."""
     if itself.round_seconds is not None:
         neighbour.work_seconds = itself.round_seconds - (itself.wait_seconds or 0)
     if neighbour.link is None and neighbour.reachable is not None and itself.state != "running":

@@ -30,14 +30,14 @@ def label(each: NodeState | Neighbour) -> str:
 
 
 def facts(run: RunState, node: NodeState) -> list[str]:
-    rounds, done = run.config.total_rounds, node.tail.done
-    found = [f"round {done}/{rounds}" + (f" ({node.skipped} skipped)" if node.skipped else "")]
+    rounds, done, skipped = run.config.total_rounds, node.tail.done, node.totals.skipped
+    found = [f"round {done}/{rounds}" + (f" ({skipped} skipped)" if skipped else "")]
     if node.rank in run.config.attackers:
         found.append("an attacker")
     if latest := node.latest:
-        if latest.accuracy is not None:
-            found.append(f"accuracy {latest.accuracy:.1%}")
-        numbers = [("loss", latest.loss), *latest.metrics.items()]
+        if latest["accuracy"] is not None:
+            found.append(f"accuracy {latest['accuracy']:.1%}")
+        numbers = [("loss", latest["loss"]), *latest.get("metrics", {}).items()]
         found += [f"{printable(name)} {value:.4g}" for name, value in numbers if value is not None]
     if (seconds := node.round_seconds) is not None:
         found.append(f"{_seconds(seconds)} a round, {_seconds(node.wait_seconds or 0)} waiting")
@@ -49,7 +49,7 @@ def facts(run: RunState, node: NodeState) -> list[str]:
 
 
 def notes(node: NodeState) -> list[str]:
-    """Why it failed, what is wrong with its members file, and its neighbours' breaches."""
+    """Why it failed, what is wrong with its members file, and its neighbours' protocol faults."""
     found = [node.failure] if node.failure else []
     if node.membership and node.membership.rejected:
         found.append(f"The members file is rejected: {node.membership.describe_rejection()}.")
@@ -65,12 +65,12 @@ def rows(node: NodeState) -> list[dict[str, str]]:
 
 def _row(neighbour: Neighbour) -> dict[str, str]:
     last, trust = neighbour.last, next(reversed(neighbour.trust.values()), None)
-    reason = f": {last.reason}" if last and last.reason not in ("passed", "", None) else ""
+    reason = f": {last['reason']}" if last and last["reason"] not in ("passed", "", None) else ""
     return {
         "neighbour": label(neighbour),
         "reachable": {True: "yes", False: "no", None: UNKNOWN}[neighbour.reachable],
         "why": printable(neighbour.why),
-        "last verdict": printable(last.verdict + reason) if last else UNKNOWN,
+        "last verdict": printable(last["verdict"] + reason) if last else UNKNOWN,
         **{verdict: f"{neighbour.verdicts[verdict]:,}" for verdict in VERDICTS},
         "trust": _word(trust, "{:+.2g}".format),
         **{way: _word(neighbour.traffic.get(way), decimal) for way in ("sent", "received")},

@@ -11,7 +11,7 @@ import filelock
 
 from peerfl.config import migrations, settings
 from peerfl.errors import InputError
-from peerfl.results.folder import FORMAT, make_directory
+from peerfl.results.folder import make_directory
 from peerfl.results.outcome import Outcome, phase_seconds
 from peerfl.results.summary import write_summary
 from peerfl.support.files import refuse_to_replace, write_atomically
@@ -43,11 +43,12 @@ class SweepFolder:
             raise InputError(f"the sweep in {self.path} is still going") from None
         with held:
             runs = {cell.name: migrations.changed_settings(cell.config) for cell in cells}
-            write_atomically(self.manifest, json.dumps({"format": FORMAT, "runs": runs}, indent=1))
+            manifest = {"format": migrations.FORMAT, "runs": runs}
+            write_atomically(self.manifest, json.dumps(manifest, indent=1))
             yield
 
     def _holds_a_sweep(self) -> bool:
-        """Its runs show it, if its manifest is damaged."""
+        """Whether its manifest says so, or its runs if the manifest is damaged."""
         return "runs" in _read(self.manifest) or any(self.path.glob("runs/*/outcome.json"))
 
     def cells(self) -> list[Cell]:
@@ -62,7 +63,7 @@ class SweepFolder:
         ]
 
     def outcome(self, cell: Cell) -> Outcome:
-        """As last recorded: reading thousands of runs' rounds again would take minutes."""
+        """The stored outcome. Reading thousands of runs' rounds again would take minutes."""
         stored = _read(self.run(cell) / "outcome.json")
         summary = _read(self.run(cell) / "summary.json") if stored else {}
         seconds, error = stored.get("seconds", {}), stored.get("error")

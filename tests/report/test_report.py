@@ -17,8 +17,9 @@ from peerfl.report import write_comparison, write_report
 from peerfl.report.groups import group
 from peerfl.report.history import MAX_POINTS, History
 from peerfl.results.failures import record_failure
-from peerfl.results.folder import RUN_LOCK, NodeFolder, make_record, prepare
+from peerfl.results.folder import RUN_LOCK, NodeFolder, prepare
 from peerfl.results.outcome import Outcome
+from peerfl.results.record import make_record
 
 MARKUP = "<script>alert(1)$^$"
 

@@ -12,9 +12,11 @@ import torch
 from peerfl import Config, InputError, PeerflError
 from peerfl.config import settings
 from peerfl.results.failures import failures, record_failure
-from peerfl.results.folder import NodeFolder, make_record, prepare
+from peerfl.results.folder import NodeFolder, prepare
+from peerfl.results.record import make_record
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import summarise
+from tests.support.folders import meeting
 from tests.support.rig import plug, simulate
 
 
@@ -244,7 +246,7 @@ def test_the_summary_is_over_the_honest_nodes(tmp_path):
             "accuracy": {a: 0.9, b: 0.8, c: 0.4, liar: 0.1}[rank],
             "bytes_sent": 10,
             "mixed": [j for j, verdict in verdicts[rank].items() if verdict == "accepted"],
-            "neighbours": {str(j): {"verdict": v, "reason": ""} for j, v in verdicts[rank].items()},
+            "neighbours": {str(j): meeting(v, "") for j, v in verdicts[rank].items()},
         }
         for rank in range(4)
     ]
@@ -350,7 +352,7 @@ def test_a_node_that_ended_alone_did_not_complete_its_run(tmp_path, histories, s
         store = NodeStore(config, NodeFolder(tmp_path, rank))
         for round, event in enumerate(history):
             verdict = {"M": "rejected", "A": "absent"}.get(event)
-            neighbours = {"2": {"verdict": verdict, "reason": ""}} if verdict else {}
+            neighbours = {"2": meeting(verdict, "")} if verdict else {}
             store.commit(make_record(round, skipped=event == "S", neighbours=neighbours), None)
         store.export({"w": torch.ones(1)})
     assert picked(summarise(tmp_path), "status", "isolated_nodes") == [status, isolated]

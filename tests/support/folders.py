@@ -3,7 +3,8 @@
 import json
 
 from peerfl.config import Config
-from peerfl.results.folder import NodeFolder, make_record, prepare
+from peerfl.results.folder import NodeFolder, prepare
+from peerfl.results.record import make_record
 
 NAMES = ("alpha", "beta", "gamma", "delta")
 

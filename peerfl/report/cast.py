@@ -17,23 +17,23 @@ class Cast:
     names: dict[int, str] = field(default_factory=dict)
 
     def label(self, rank: int) -> str:
-        """For a table or a list."""
+        """A node's name and rank, for a table or a list."""
         return f"{self.names[rank]} (node {rank})" if rank in self.names else str(rank)
 
     def labels(self, ranks: Iterable[int]) -> str:
         return ", ".join(map(self.label, ranks))
 
     def name(self, rank: int) -> str:
-        """For a sentence."""
+        """A node's name, for a sentence."""
         return self.names.get(rank, f"node {rank}")
 
     def tag(self, rank: int) -> str:
-        """For a chart. A long name keeps both ends, since either may be what differs."""
+        """A short name, for a chart. A long one keeps both ends, since either may differ."""
         name, half = printable(self.names.get(rank, str(rank))), LONGEST_TAG // 2
         return name if len(name) <= LONGEST_TAG else f"{name[:half]}…{name[1 - half :]}"
 
     def share(self, ranks: Collection[int]) -> str:
-        """Such as "2 of 3 sites (alpha, beta)"."""
+        """A count in words, such as "2 of 3 sites (alpha, beta)"."""
         total = self.nodes - len(self.attackers) if self.known else self.nodes
         text = f"{len(ranks)} of {total} {'honest node' if self.known else 'site'}"
         text += "s" * (total != 1)

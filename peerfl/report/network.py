@@ -66,16 +66,16 @@ def draw_network(
     return axes
 
 
-def _name_beside(axes: Axes, name: str, x: float, y: float, gap: float) -> None:
-    """On the side that faces away from the graph's middle."""
-    side, align = (gap, "left") if x >= 0 else (-gap, "right")
+def _name_beside(axes: Axes, name: str, x: float, y: float, offset: float) -> None:
+    """Writes a name on the side that faces away from the graph's middle."""
+    side, align = (offset, "left") if x >= 0 else (-offset, "right")
     axes.annotate(
         name, (x, y), (side, 0), textcoords="offset points", color=INK, ha=align, va="center"
     )
 
 
 def _layout(graph: nx.Graph) -> dict[int, np.ndarray]:
-    """Springs show the shape of a small, sparse graph; any other is clearest on a circle."""
+    """The nodes' positions: a spring layout for a small, sparse graph, or else a circle."""
     circle = nx.circular_layout(sorted(graph))
     degrees = [degree for _, degree in graph.degree]
     if len(graph) <= 100 and max(degrees) > 2 and np.mean(degrees) <= 4 and nx.is_connected(graph):

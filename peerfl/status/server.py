@@ -51,7 +51,7 @@ class StatusServer(ThreadingHTTPServer):
             return HTTPStatus.OK, metrics.CONTENT_TYPE, metrics.render(self._run)
 
     def _is_our_name(self, host: str) -> bool:
-        """A web site could otherwise read the page, by pointing its own name at loopback."""
+        """Whether a request's Host is ours. This check stops DNS rebinding."""
         with suppress(ValueError):
             name = urlsplit(f"//{host}").hostname or "localhost"
             return name in ("localhost", self._host) or ip_address(name).is_loopback
@@ -80,4 +80,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, *message: object) -> None:
-        """An open page asks every two seconds."""
+        """Logs nothing, since an open page asks every two seconds."""

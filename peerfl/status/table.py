@@ -12,7 +12,7 @@ UNWRAPPED = 10_000  # columns, so that a pipe gets one line for each neighbour
 
 
 def show(run: RunState) -> None:
-    """Everything goes through `Text`, in which a user's brackets are not markup."""
+    """Prints the run's state, all as `Text`, in which a user's brackets are not markup."""
     console = Console()
     if not console.is_terminal:
         console.width = UNWRAPPED
@@ -32,7 +32,7 @@ def show(run: RunState) -> None:
 
 
 def _show_neighbours(console: Console, node: NodeState) -> None:
-    """As a table if one fits, or else as a few lines for each."""
+    """Prints them as a table if one fits, or else as a few lines for each."""
     rows, table = words.rows(node), Table(box=None, pad_edge=False)
     for column in words.COLUMNS:
         table.add_column(column, justify="right" if column in words.NUMERIC else "left")

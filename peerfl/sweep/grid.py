@@ -37,7 +37,7 @@ class Grid:
 
 
 def read_grid(file: Path | str, **options: Any) -> Grid:
-    """Options win over the grid's axes, and those over the file's base."""
+    """The grid in a file. Options win over its axes, and those over its base."""
     file = Path(file)
     base = read_yaml(file)
     migrations.check_format(file, base)
@@ -63,7 +63,7 @@ def read_grid(file: Path | str, **options: Any) -> Grid:
     cells: dict[str, Cell] = {}
     for point in points:
         values = settings.anchor(_merge(base, point, flags), file.parent)
-        config = _config(_fold(values), mode)
+        config = _config(_drop_unused_attack(values), mode)
         name = _name(config, mode, axes)
         cells.setdefault(name, Cell(name, config))
     return Grid(list(cells.values()), out, mode, keep_models)
@@ -83,7 +83,7 @@ def _choice(values: Values, name: str, valid: tuple[str, ...]) -> str:
 
 
 def _merge(*layers: Mapping[str, Any]) -> Values:
-    """Later layers win, and keep their own keys, which carry the line for error messages."""
+    """Merges layers. Later ones win, and keep their keys, which carry a line for errors."""
     merged: Values = {}
     for layer in layers:
         merged = {key: value for key, value in merged.items() if key not in layer} | dict(layer)
@@ -116,8 +116,8 @@ def _expand(block: Values) -> list[Values]:
     return [_merge(*choices) for choices in product(*axes)]
 
 
-def _fold(values: Values) -> Values:
-    """Without attackers every attack is the same run, so such cells get the same settings."""
+def _drop_unused_attack(values: Values) -> Values:
+    """Drops the attack's settings if there are no attackers, so that such cells are one run."""
     try:
         nodes = int(values.get("nodes", Config.model_fields["nodes"].default))
         peaceful = str(values.get("attack", "")).lower() == "none"

@@ -1,4 +1,8 @@
-"""Hands jobs to worker processes. Unlike in concurrent.futures, a death costs only one job."""
+"""Hands jobs to worker processes. A worker's death fails only its own job.
+
+The standard pools do not fit. After a death, concurrent.futures fails every job and
+multiprocessing.Pool waits forever, and a spawned worker runs the caller's script again.
+"""
 
 import json
 import os

@@ -23,7 +23,7 @@ def run_sweep(
     on_start: Callable[[list[Cell]], None] = lambda cells: None,
     on_outcome: Callable[[Outcome], None] = lambda outcome: None,
 ) -> list[Outcome]:
-    """`on_start` is given the cells left to run. The table is written however the sweep ends."""
+    """Runs a grid, and writes its table however that ends. `on_start` gets the cells to do."""
     folder = SweepFolder(grid.out)
     with folder.claim(grid.cells):
         todo = [cell for cell in grid.cells if folder.outcome(cell).status != "complete"]

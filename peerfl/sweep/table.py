@@ -42,6 +42,6 @@ def _row(outcome: Outcome, phases: list[str], metrics: list[str]) -> dict[str, A
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escapes text that a spreadsheet would run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS)
     return f"'{value}" if is_formula else value

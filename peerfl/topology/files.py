@@ -24,7 +24,7 @@ SHEETS = (".xlsx", ".xls", ".ods")
 class GraphFile(NamedTuple):
     graph: nx.Graph  # undirected, on the ranks 0 … n−1
     names: list[str]  # by rank; none if the file numbers its nodes
-    warnings: list[str]  # of what the file says and a run will not heed
+    warnings: list[str]  # of what the file says and a run ignores
 
 
 def read_graph(path: Path) -> GraphFile:
@@ -43,7 +43,7 @@ def read_graph(path: Path) -> GraphFile:
     for key in map(str, graph.graph):
         if key != PROBABILITY and ("prob" in key.lower() or nearest(key, [PROBABILITY])):
             raise InputError(f"{path}: unknown attribute {key!r}; did you mean {PROBABILITY!r}?")
-    warnings = [f"{path}: {warning}" for warning in _unheeded(graph, text)]
+    warnings = [f"{path}: {warning}" for warning in _warnings(graph, text)]
     graph = nx.relabel_nodes(nx.Graph(graph), _label)
     if loops := list(nx.nodes_with_selfloops(graph)):
         raise InputError(f"{path}: node {loops[0]} is linked to itself")
@@ -75,7 +75,7 @@ def _read(path: Path, text: str) -> nx.Graph:
     return read_adjacency_list(path) if "\n# GMT " in text else read_table(path)
 
 
-def _unheeded(graph: nx.Graph, text: str) -> Iterator[str]:
+def _warnings(graph: nx.Graph, text: str) -> Iterator[str]:
     edges = (item for *_, data in graph.edges(data=True) for item in data.items())
     keys = {key for key, value in edges if (key, value) != ("weight", 1)} - {"id", "label"}
     if keys:

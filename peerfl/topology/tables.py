@@ -39,7 +39,7 @@ def number(name: object) -> float | None:
 
 
 def as_rank(name: object) -> int | None:
-    """NumPy and pandas write 1 as 1.0 or 1.000e+00."""
+    """The rank that a name spells, if any. NumPy and pandas write 1 as 1.0 or 1.000e+00."""
     value = number(name)
     return int(value) if value is not None and 0 <= value < 1e9 and value.is_integer() else None
 
@@ -51,6 +51,7 @@ def read_table(path: Path) -> nx.Graph:
 
 
 def read_adjacency_list(path: Path) -> nx.Graph:
+    """The graph, with its nodes in the order of the rows, which networkx's reader does not keep."""
     rows = _rows(path)
     if any(row.attributes for row in rows):
         raise InputError(f"{path} is a multiline adjacency list; use networkx.write_graphml")
@@ -159,7 +160,7 @@ def _attributes(row: Row, columns: tuple[int, int]) -> dict[str, object]:
 
 
 def _check_spelling(rows: list[Row], graph: nx.Graph) -> None:
-    """One name typed in two ways would make two nodes."""
+    """Refuses one name typed in two ways, which would make two nodes."""
     spellings: dict[str, str] = {}
     for name in graph:
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".").replace(" ", "")

@@ -84,9 +84,9 @@ class StreamSamples(DatasetSamples):
         super().__init__([], **options)
         self._examples, self._block_size, self._seeded = _repeated(stream), block_size, seeded
         self._block = -1
-        self.seek(0)
+        self.advance_to(0)
 
-    def seek(self, block: int) -> None:
+    def advance_to(self, block: int) -> None:
         while self._block < block:
             self._block += 1
             with self._seeded(self._block):

@@ -14,6 +14,7 @@ from peerfl.config import Config
 from peerfl.data.samples import Batch, Fields, Samples, Shard, StreamSamples
 from peerfl.errors import InputError
 from peerfl.learning import optimizers
+from peerfl.learning.loader import make_loader
 from peerfl.learning.outputs import Classes, NextToken
 from peerfl.learning.replica import Replica
 from peerfl.learning.seeding import seeded
@@ -89,30 +90,33 @@ class Learner:
         return 1 + len(range(size, len(self.train_data) - (size > 1), size))
 
     def batches(self, round: int) -> Iterator[Batch]:
+        """The round's training batches, on the model's device."""
+        return iter(make_loader(self.train_data, self.batch, self._batch_sampler(round)))
+
+    def _batch_sampler(self, round: int) -> Iterator[np.ndarray]:
         """The round's epochs; or without end, from where the last round stopped."""
         config = self.config
         if config.counts_epochs:
             shuffler = generator(config.seed, "shuffle", self.rank, round)
             for _ in range(config.local_epochs):
-                yield from (self.batch(self.train_data, each) for each in self._epoch(shuffler))
+                yield from self._epoch(shuffler)
             return
         first, done = divmod(self.steps, self._steps_in_an_epoch())
         for epoch in count(first):
-            self._seek(epoch)
-            order = self._epoch(generator(config.seed, "epoch", self.rank, epoch))
-            yield from (self.batch(self.train_data, each) for each in order[done:])
+            self._advance_stream(epoch)
+            yield from self._epoch(generator(config.seed, "epoch", self.rank, epoch))[done:]
             done = 0
 
-    def _seek(self, epoch: int) -> None:
+    def _advance_stream(self, epoch: int) -> None:
         if isinstance(self.train_data, StreamSamples):
             with blaming(self.config):
-                self.train_data.seek(epoch)
+                self.train_data.advance_to(epoch)
 
     def train(
         self, round: int, poison: Callable[[Any, Any], Batch] | None = None, spent: float = 0.0
     ) -> float:
-        """Returns the effort. `spent` is the part of `--round-seconds` that went on other work."""
-        config, effort, begun = self.config, optimizers.LearningRateSum(), time.monotonic()
+        """Returns the sum of learning rates. `spent` is what other work took of the seconds."""
+        config, rates, begun = self.config, optimizers.LearningRateSum(), time.monotonic()
         steps = config.local_steps or config.local_epochs * self._steps_in_an_epoch()
         limit, progress = None if config.round_seconds else steps, 0.0
         self.module.train()
@@ -121,7 +125,7 @@ class Learner:
             for step, batch in enumerate(islice(self.batches(round), limit), 1):
                 optimizers.follow_schedule(optimizer, config, round + progress)
                 self._step(optimizer, *(poison(*batch) if poison else batch))
-                effort.count(optimizer)
+                rates.count(optimizer)
                 self.steps, self.last_steps, progress = self.steps + 1, step, step / steps
                 if config.round_seconds:
                     trained = time.monotonic() - begun
@@ -130,7 +134,7 @@ class Learner:
                     if spent + trained + trained / step / 2 >= config.round_seconds:
                         break
         self._optimizer = optimizer if config.keep_optimizer else None
-        return effort.total
+        return rates.total
 
     def dry_run(self) -> None:
         """One step, and the state that a checkpoint would take, to show a mistake early."""
@@ -164,7 +168,7 @@ class Learner:
     def restore(self, state: dict[str, Tensor]) -> None:
         if "steps" in state:
             self.steps, self.last_steps = state["steps"].tolist()
-            self._seek((self.steps - 1) // self._steps_in_an_epoch())
+            self._advance_stream((self.steps - 1) // self._steps_in_an_epoch())
         if "layout" in state:
             self._optimizer = self._new_optimizer()
             optimizers.load_optimizer_state(self._optimizer, state)

@@ -1,12 +1,12 @@
 """The optimizer, its learning rate over the run, and its state in a checkpoint."""
 
+import inspect
 import json
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
 from peerfl.config import Config
 from peerfl.errors import InputError
@@ -17,45 +17,36 @@ def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> Any:
     if plugins.is_reference(config.optimizer):
         return plugins.load(config.optimizer)(parameters, lr=config.lr)
     options = {"lr": config.lr, "weight_decay": config.weight_decay}
+    # The fused kernels are several times faster on a CPU, but SGD's leaves most of a float16 or
+    # bfloat16 tensor wrong. They ignore strides, and a checkpoint's state comes back contiguous.
+    fusable = all(each.dtype == torch.float32 for each in parameters)
     if config.optimizer == "sgd":
-        kind: Any = torch.optim.SGD if config.keep_optimizer else PlainSgd
-        return kind(parameters, momentum=config.momentum, **options)
+        fused = fusable and not config.keep_optimizer
+        return EagerSgd(parameters, momentum=config.momentum, fused=fused, **options)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.optimizer]
-    # The fused kernel is several times faster on a CPU. It ignores strides, and a checkpoint's
-    # state comes back contiguous.
-    fusable = all(each.dtype == torch.float32 and each.is_contiguous() for each in parameters)
-    return kind(parameters, fused=fusable or None, **options)
+    fused = fusable and all(each.is_contiguous() for each in parameters)
+    return kind(parameters, fused=fused or None, **options)
 
 
-class PlainSgd:
-    """torch.optim.SGD's arithmetic. That class imports the compiler, which takes seconds."""
+class EagerSgd(torch.optim.SGD):
+    """torch's SGD without its decorators for `torch.compile`.
 
-    def __init__(self, parameters: list[nn.Parameter], **options: float) -> None:
-        self._parameters, self.param_groups = parameters, [options]
-        self._velocities = [
-            torch.zeros_like(p) if options["momentum"] else None for p in parameters
-        ]
-        # The fused CPU kernel leaves most of a float16 or bfloat16 tensor wrong.
-        self._fused = all(parameter.dtype == torch.float32 for parameter in parameters)
+    They import the compiler, which costs each node's process about a second and 70 MB.
+    """
+
+    add_param_group = inspect.unwrap(torch.optim.SGD.add_param_group)
+    _step = inspect.unwrap(torch.optim.SGD.step)
 
     @torch.no_grad()
-    def step(self) -> None:
-        used = [(p, p.grad, v) for p, v in zip(self._parameters, self._velocities, strict=True)]
-        live = [(p, grad, v) for p, grad, v in used if grad is not None]
-        (options,) = self.param_groups
-        sgd(
-            [p for p, _, _ in live],
-            [grad.to_dense() if grad.is_sparse else grad for _, grad, _ in live],
-            [v for _, _, v in live],
-            fused=self._fused,
-            foreach=False,
-            weight_decay=options["weight_decay"],
-            momentum=options["momentum"],
-            lr=options["lr"],
-            dampening=0.0,
-            nesterov=False,
-            maximize=False,
-        )
+    def step(self, closure: Any = None) -> Any:
+        # The fused kernel takes dense gradients only, and momentum for all parameters or for none.
+        for group in self.param_groups:
+            for each in group["params"]:
+                if each.grad is not None and each.grad.is_sparse:
+                    each.grad = each.grad.to_dense()
+                if group["momentum"] and self.state[each].get("momentum_buffer") is None:
+                    self.state[each]["momentum_buffer"] = torch.zeros_like(each)
+        return self._step(closure and torch.enable_grad()(closure))
 
 
 def follow_schedule(optimizer: Any, config: Config, rounds_done: float) -> None:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +81,34 @@ def test_our_sgd_is_torchs(dtype, momentum):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("keep_optimizer", [False, True])
+def test_sgd_takes_sparse_gradients_and_a_parameter_that_is_used_late(keep_optimizer):
+    config, tokens = Config(keep_optimizer=keep_optimizer), torch.tensor([1, 3])
+    options = {"lr": config.lr, "momentum": config.momentum, "weight_decay": config.weight_decay}
+
+    def trained(sparse, make):
+        tables = [nn.Embedding.from_pretrained(torch.eye(4), False, sparse=sparse) for _ in "ab"]
+        optimizer = make([table.weight for table in tables])
+        for used in (tables[:1], tables, tables):
+            optimizer.zero_grad()
+            sum(table(tokens).square().sum() for table in used).backward()
+            optimizer.step()
+        return [table.weight for table in tables]
+
+    ours = trained(True, lambda parameters: make_optimizer(config, parameters))
+    torch.testing.assert_close(ours, trained(False, lambda p: torch.optim.SGD(p, **options)))
+
+
+@pytest.mark.slow
+def test_training_with_sgd_does_not_import_the_compiler(tmp_path):
+    program = (
+        "import sys, peerfl; "
+        "peerfl.simulate(nodes=1, rounds=1, model='mlp', max_samples=8, out=sys.argv[1]); "
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path / "run"], check=True)
+
+
 def learner_of(module, count, **options):
     inputs = torch.randn(count, 16, generator=torch.Generator().manual_seed(0))
     data = DatasetSamples(TensorDataset(inputs, torch.arange(count) % 4))
@@ -113,6 +144,13 @@ def test_an_epoch_has_every_sample_and_no_batch_of_one(count, sizes):
     batches = [inputs for inputs, _ in learner_of(nn.Linear(16, 4), count).batches(0)]
     assert [len(inputs) for inputs in batches] == sizes
     assert len(torch.cat(batches).unique(dim=0)) == count
+
+
+def test_reading_batches_draws_nothing_from_the_generator_that_dropout_uses():
+    learner = learner_of(nn.Linear(16, 4), 70)
+    before = torch.get_rng_state()
+    assert len(list(learner.batches(0))) == 3
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_evaluation_weighs_every_sample_alike_and_changes_nothing():

@@ -214,6 +214,7 @@ class Config(JobOptions):
 
     @property
     def has_built_in_model(self) -> bool:
+        """For choosing defaults. A file's `mlp` is another model."""
         return not self.reads_files and self.model_name in MODELS
 
     @property
@@ -257,14 +258,10 @@ class Config(JobOptions):
         return "norm" if self.has_built_in_model or self.init == "independent" else "travel"
 
     @property
-    def eval_batch_size(self) -> int:
-        """For evaluating and judging. Other models get training's, so that they fit in memory."""
-        return max(self.batch_size, BUILT_IN_BATCH if self.has_built_in_model else 1)
-
-    @property
-    def limits_judging(self) -> bool:
-        """Whether a large model is judged on fewer samples after a short round, to save time."""
-        return not self.has_built_in_model
+    def eval_batch(self) -> int:
+        """--eval-batch-size, or by default as many samples as are known to fit in memory."""
+        fitting = max(self.batch_size, BUILT_IN_BATCH if self.has_built_in_model else 1)
+        return self.eval_batch_size or fitting
 
     def resolved(self) -> Self:
         """With the dataset's own model and partition spelt out."""

@@ -96,6 +96,13 @@ class Training(BaseModel):
         None, "FILE.py:NAME, from (outputs, targets) to a dict of numbers.", CODE
     )
     eval_every: int = option(1, "Rounds between evaluations; the last always counts.", ge=1)
+    eval_batch_size: int | None = option(
+        None,
+        "Samples at once in evaluating and judging; --batch-size, or 128 for built-in models.",
+        LOCAL,
+        ge=1,
+        le=10**12,
+    )
     threads: int | None = option(
         None, "A node's threads; its share of cores.", LOCAL, SCRIPT, ge=1, le=1024
     )

@@ -29,7 +29,7 @@ class Triggering(Protocol):
 
 
 def _batches(learner: Learner) -> Iterator[np.ndarray]:
-    size, count = learner.config.eval_batch_size, len(learner.test_data)
+    size, count = learner.config.eval_batch, len(learner.test_data)
     return iter(np.split(np.arange(count), range(size, count, size)))
 
 

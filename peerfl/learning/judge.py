@@ -33,7 +33,7 @@ class DataJudge:
     def __init__(self, learner: Learner) -> None:
         self.learner, self.task, self.config = learner, learner.task, learner.config
         size = sum(parameter.numel() for parameter in learner.module.parameters())
-        self._is_large = size >= LARGE_MODEL and self.config.limits_judging
+        self._is_large = size >= LARGE_MODEL
         self.begin(0)
 
     def begin(self, round: int) -> None:
@@ -55,7 +55,7 @@ class DataJudge:
 
     def _load(self, indices: np.ndarray) -> Sample:
         learner, config = self.learner, self.config
-        parts = np.array_split(indices, math.ceil(len(indices) / config.eval_batch_size))
+        parts = np.array_split(indices, math.ceil(len(indices) / config.eval_batch))
         with seeded(config, *self._keys):
             return [(learner.batch(learner.train_data, part), len(part)) for part in parts]
 

@@ -69,7 +69,7 @@ class PerturbedModel:
             numbers = sum(map(Tensor.numel, _tensors(learner.batch(data, order[:1])[0])))
             size = min(SAMPLE, max(SMALLEST_SAMPLE, SAMPLE_NUMBERS // max(numbers, 1)))
             inputs = learner.batch(data, order[:size])[0]
-            return cls(learner.replica, task.outputs, inputs, config.eval_batch_size)
+            return cls(learner.replica, task.outputs, inputs, config.eval_batch)
 
     @classmethod
     def on(cls, replica: Replica, inputs: Any) -> Self:

@@ -14,6 +14,7 @@ from peerfl.data.samples import DatasetSamples
 from peerfl.jobs import make_job
 from peerfl.learning import models
 from peerfl.learning.evaluation import evaluate
+from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
 from peerfl.learning.losses import built_in
 from peerfl.learning.optimizers import make_optimizer
@@ -151,6 +152,16 @@ def test_reading_batches_draws_nothing_from_the_generator_that_dropout_uses():
     before = torch.get_rng_state()
     assert len(list(learner.batches(0))) == 3
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("name", ["tiny", "baseline"])
+def test_a_model_is_judged_alike_whether_or_not_it_is_built_in(name):
+    job = make_job(Config(model=name, max_samples=64))
+    replica, shard = Replica(job.model(0)), job.shards([0])[0]
+    configs = [Config(model=each, eval_batch_size=16) for each in (name, "mine:model")]
+    judges = [DataJudge(Learner(config, 0, replica, shard)) for config in configs]
+    ours, theirs = (judge.balanced_loss(replica.parameters) for judge in judges)
+    assert ours == theirs
 
 
 def test_evaluation_weighs_every_sample_alike_and_changes_nothing():

@@ -188,6 +188,18 @@ def test_yes_or_no_in_any_pairing(tmp_path, loss, output, target, dtype):
     assert result.summary["honest_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_outputs_that_are_shaped_like_class_scores_need_not_be(tmp_path):
+    def gaussian(outputs, counts):
+        mean, log_variance = outputs.unbind(dim=1)
+        return (log_variance + (counts - mean).square() / log_variance.exp()).mean()
+
+    def make(x):
+        return TensorDataset(x, (3 + x[:, 0]).clamp(min=0).long())
+
+    summary = run(tmp_path, lambda: nn.Linear(6, 2), make, loss=gaussian, lr=0.001).summary
+    assert summary["honest_accuracy"] is None
+
+
 def test_a_users_squared_error_does_not_broadcast_and_has_no_accuracy(tmp_path):
     options = {"loss": lambda o, t: (o - t).square().mean(), "lr": 0.1, "rounds": 8}
     summary = run(
@@ -312,7 +324,8 @@ def test_a_metric_must_be_one_number(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_judge_never_takes_a_larger_batch_than_training(tmp_path):
+@pytest.mark.parametrize(("given", "largest"), [({}, 8), ({"eval_batch_size": 48}, 48)])
+def test_the_judge_takes_no_larger_batch_than_training_unless_told(tmp_path, given, largest):
     sizes = set()
 
     def model():
@@ -321,5 +334,5 @@ def test_the_judge_never_takes_a_larger_batch_than_training(tmp_path):
         return module
 
     options = {"rule": "peerguard", "attack": "ascent", "byzantine": 0.5, "batch_size": 8}
-    run(tmp_path, model, lambda x: TensorDataset(x, classes(x)), **options)
-    assert max(sizes) == 8
+    run(tmp_path, model, lambda x: TensorDataset(x, classes(x)), **options, **given)
+    assert max(sizes) == largest

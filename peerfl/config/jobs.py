@@ -1,9 +1,12 @@
-"""Settings for the user's own files and for pretrained models, and the defaults of each job."""
+"""The forms that `--dataset` may take, each with its job, its defaults and its conflicts."""
 
 import csv
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from peerfl.config.datasets import DATASETS
 from peerfl.config.options import Options
 from peerfl.errors import InputError
 from peerfl.support.plugins import is_reference
@@ -37,8 +40,14 @@ class JobOptions(Options):
         return self.model.removeprefix(HUB) if self.model and self.model.startswith(HUB) else None
 
     @property
+    def form(self) -> "DataForm":
+        form = form_of(self.dataset)
+        assert form, "--dataset has been validated"
+        return form
+
+    @property
     def reads_files(self) -> bool:
-        return is_data_file(self.dataset)
+        return self.form is FILES
 
     @property
     def file_per_node(self) -> bool:
@@ -49,59 +58,122 @@ class JobOptions(Options):
         return split_names(self.classes)
 
 
-def job_defaults(config: JobOptions) -> dict[str, Any]:
-    """What replaces the fields' own defaults, which suit the built-in datasets."""
-    sgd = "optimizer" in config.model_fields_set and config.optimizer == "sgd"
-    if config.pretrained:
-        lr = 1e-3 if sgd else 5e-4 if config.lora else 1e-4
-        return {"optimizer": "adamw", "lr": lr, "weight_decay": 0.01, "batch_size": 16}
-    if config.reads_files:
-        lr, decay = (0.01, 5e-4) if sgd else (3e-3, 0.01)
-        return {"optimizer": "adamw", "lr": lr, "weight_decay": decay}
-    return {}
+Conflicts = dict[str, bool]  # each refusal, and whether it applies
 
 
-def job_conflicts(config: JobOptions) -> dict[str, bool]:
-    """Each refusal, and whether it applies."""
-    files, hub, model = config.reads_files, config.pretrained is not None, config.model or "mlp"
-    own_data = is_reference(config.dataset) and not files
-    for_files = {
-        "--test-data": config.test_data,
-        "--schema": config.schema,
-        "--target": config.target and not own_data,
-        "--text": config.text,
-        "--classes": config.classes and not (hub and own_data),
-        "--max-length": config.max_length,
-    }
-    for_hub = {"--lora": config.lora, "--text": config.text, "--max-length": config.max_length}
+@dataclass(frozen=True)
+class DataForm:
+    """One form of `--dataset`. It names its `Job` classes, since they import torch."""
+
+    matches: Callable[[str], bool]  # also asked of a stored run, whose data may be gone
+    job: str  # MODULE:CLASS
+    pretrained_job: str | None = None  # with a Hugging Face model, which is otherwise refused
+    model: str | None = None  # the default
+    is_path: bool = True
+    takes: Collection[str] = ()  # of the options in `DATA_OPTIONS`
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # in place of the options' own
+    sgd_defaults: Mapping[str, Any] = field(default_factory=dict)  # over those, if sgd is asked for
+    conflicts: Callable[[JobOptions], Conflicts] = lambda config: {}
+
+
+# The options that only some forms take, and what each needs.
+DATA_OPTIONS = {
+    **dict.fromkeys(
+        ("test_data", "schema", "target", "text", "classes", "max_length"), "a --dataset FILE"
+    ),
+    "collate": "a --dataset of your own",
+}
+
+
+def _file_conflicts(config: JobOptions) -> Conflicts:
+    hub, model = config.pretrained is not None, config.model or "mlp"
     labelled = bool(config.target or config.schema)
     return {
-        **{f"{key} needs a --dataset FILE": bool(v) and not files for key, v in for_files.items()},
-        **{f"{key} needs --model {HUB}NAME": bool(v) and not hub for key, v in for_hub.items()},
-        f"--model {HUB} needs a name or a folder after it": config.pretrained == "",
-        f"--model {model} needs a --dataset FILE, or a dataset of your own": (
-            hub and not files and not own_data
-        ),
         f"a .txt file is for a language model: --model {HUB}NAME, without --target": (
             config.dataset.lower().endswith(".txt") and (not hub or config.target is not None)
         ),
-        "a table needs --target, the column to predict": files and not hub and not labelled,
+        "a table needs --target, the column to predict": not hub and not labelled,
         "--classes needs --target, the column that holds them": (
-            files and config.classes is not None and not labelled
+            config.classes is not None and not labelled
         ),
-        "--classes needs two or more names": len(config.class_names) == 1,
         f"--model {model} cannot read a table; mlp or a model of your own can": (
-            files and not is_reference(model) and model != "mlp"
+            not is_reference(model) and model != "mlp"
         ),
         "--data-dir is for the built-in datasets; give the file's whole path in --dataset": (
-            files and config.data_dir is not None
+            config.data_dir is not None
         ),
         f"--partition natural needs users; give each node a file, with {RANK} in --dataset": (
-            files and config.partition == "natural"
+            config.partition == "natural"
         ),
         "each node reads a whole file of its own, so --partition does not apply": (
             config.file_per_node and config.partition is not None
         ),
+    }
+
+
+def _own_conflicts(config: JobOptions) -> Conflicts:
+    return {
+        "--classes needs a --dataset FILE": bool(config.classes) and config.pretrained is None,
+        "your own --dataset makes its own shards, so --partition does not apply": (
+            config.partition is not None
+        ),
+    }
+
+
+FILES = DataForm(
+    is_data_file,
+    "peerfl.jobs.table:TableJob",
+    "peerfl.jobs.text:TextJob",
+    model="mlp",
+    takes=DATA_OPTIONS.keys() - {"collate"},
+    defaults={"optimizer": "adamw", "lr": 3e-3, "weight_decay": 0.01},
+    sgd_defaults={"lr": 0.01, "weight_decay": 5e-4},
+    conflicts=_file_conflicts,
+)
+OWN_DATA = DataForm(
+    is_reference,
+    "peerfl.jobs.own_data:OwnDataJob",
+    "peerfl.jobs.own_data:PretrainedOwnDataJob",
+    is_path=False,
+    takes=("target", "classes", "collate"),
+    conflicts=_own_conflicts,
+)
+BUILT_IN = DataForm(
+    lambda name: name.lower() in DATASETS, "peerfl.jobs.built_in:BuiltInJob", is_path=False
+)
+FORMS = [BUILT_IN, FILES, OWN_DATA]  # the first that matches applies
+
+
+def form_of(dataset: str) -> DataForm | None:
+    return next((form for form in FORMS if form.matches(dataset)), None)
+
+
+def job_defaults(config: JobOptions) -> dict[str, Any]:
+    """What replaces the options' own defaults, which suit the built-in datasets."""
+    sgd = "optimizer" in config.model_fields_set and config.optimizer == "sgd"
+    if config.pretrained:
+        lr = 1e-3 if sgd else 5e-4 if config.lora else 1e-4
+        return {"optimizer": "adamw", "lr": lr, "weight_decay": 0.01, "batch_size": 16}
+    return {**config.form.defaults, **(config.form.sgd_defaults if sgd else {})}
+
+
+def job_conflicts(config: JobOptions) -> Conflicts:
+    form, hub = config.form, config.pretrained is not None
+    for_hub = {"--lora": config.lora, "--text": config.text, "--max-length": config.max_length}
+    return {
+        **{
+            f"--{key.replace('_', '-')} needs {needed}": bool(getattr(config, key))
+            for key, needed in DATA_OPTIONS.items()
+            if key not in form.takes
+        },
+        **{f"{key} needs --model {HUB}NAME": bool(v) and not hub for key, v in for_hub.items()},
+        f"--model {HUB} needs a name or a folder after it": config.pretrained == "",
+        f"--model {config.model} needs a --dataset FILE, or a dataset of your own": (
+            hub and not form.pretrained_job
+        ),
+        "your own --dataset needs a --model": not (config.model or form.model or form is BUILT_IN),
+        **form.conflicts(config),
+        "--classes needs two or more names": len(config.class_names) == 1,
     }
 
 

@@ -9,14 +9,7 @@ from pydantic import ConfigDict, PrivateAttr, ValidationInfo, field_validator, m
 
 from peerfl.config import scopes
 from peerfl.config.datasets import DATASETS
-from peerfl.config.jobs import (
-    FILE_KINDS,
-    HUB,
-    JobOptions,
-    is_data_file,
-    job_conflicts,
-    job_defaults,
-)
+from peerfl.config.jobs import FILE_KINDS, HUB, JobOptions, form_of, job_conflicts, job_defaults
 from peerfl.config.names import ATTACKS, LOSSES, MODELS, OPTIMIZERS, RULES
 from peerfl.config.options import in_scope
 from peerfl.config.triggers import known_place, trigger_conflicts
@@ -60,7 +53,8 @@ class Config(JobOptions):
     def _known_or_reference(cls, value: str | None, info: ValidationInfo) -> str | None:
         if value is None:
             return None
-        if is_reference(value) or (info.field_name == "dataset" and is_data_file(value)):
+        form = form_of(value) if info.field_name == "dataset" else None
+        if is_reference(value) or (form and value.lower() not in DATASETS):
             return value
         if value.endswith(".py"):
             raise ValueError(f"name what to take from the file, as in {value}:name")
@@ -122,7 +116,6 @@ class Config(JobOptions):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        own_data = is_reference(self.dataset) and not self.reads_files
         coding = "--compress" if self.compress else "--wire-bits"
         slicing = "--pull-budget" if self.pull_budget else coding
         conflicts = job_conflicts(self) | {
@@ -134,11 +127,6 @@ class Config(JobOptions):
             "--attack echo needs --omniscient, in a simulation": (
                 self.attack == "echo" and not self.omniscient
             ),
-            "your own --dataset needs a --model": own_data and self.model is None,
-            "your own --dataset makes its own shards, so --partition does not apply": (
-                own_data and self.partition is not None
-            ),
-            "--collate needs a --dataset of your own": self.collate is not None and not own_data,
             "choose one of --local-epochs, --local-steps and --round-seconds": (
                 (self.local_epochs > 1) + bool(self.local_steps) + bool(self.round_seconds) > 1
             ),
@@ -210,21 +198,23 @@ class Config(JobOptions):
 
     @property
     def model_name(self) -> str:
-        return self.model or ("mlp" if self.reads_files else DATASETS[self.dataset].model)
+        return self.model or self.form.model or DATASETS[self.dataset].model
 
     @property
     def has_built_in_model(self) -> bool:
         """For choosing defaults. A file's `mlp` is another model."""
-        return not self.reads_files and self.model_name in MODELS
+        return not self.form.is_path and self.model_name in MODELS
 
     @property
     def own_code(self) -> dict[str, str]:
         """The settings that refer to the user's code."""
         named = {key: getattr(self, key) or "" for key in CODE}
+        if self.form.is_path:
+            del named["dataset"]
         return {
             key: name
             for key, name in named.items()
-            if is_reference(name) and not name.startswith(HUB) and not is_data_file(name)
+            if is_reference(name) and not name.startswith(HUB)
         }
 
     @property

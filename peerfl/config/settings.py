@@ -12,7 +12,7 @@ from peerfl.config import migrations, scopes, script
 from peerfl.config.datasets import emnist_in
 from peerfl.config.hub import as_resumed
 from peerfl.config.inputs import Inputs
-from peerfl.config.jobs import HUB, is_data_file
+from peerfl.config.jobs import HUB, form_of
 from peerfl.config.model import CODE, Config
 from peerfl.config.names import is_graph_file
 from peerfl.config.options import in_scope
@@ -106,7 +106,8 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             local = folder / expanduser(text.removeprefix(HUB))
             return f"{HUB}{local.absolute()}" if isdir(local) else text
         is_path = key in PATHS or (key == "topology" and is_graph_file(text, folder))
-        is_path = is_path or (key == "dataset" and is_data_file(text))
+        if key == "dataset" and (form := form_of(text) or form_of(str(folder / expanduser(text)))):
+            is_path = form.is_path
         is_code = key in CODE and text.rpartition(":")[0].endswith(".py")
         return str((folder / expanduser(text)).absolute()) if is_path or is_code else text
 

@@ -35,11 +35,6 @@ class Job(ABC):
     def __init__(self, config: Config) -> None:
         self.config = config
 
-    @staticmethod
-    @abstractmethod
-    def accepts(config: Config) -> bool:
-        """Whether the settings describe this kind of job."""
-
     @abstractmethod
     def shards(self, ranks: Sequence[int]) -> list[Shard]:
         """(train, test) for each of `ranks`."""

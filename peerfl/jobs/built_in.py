@@ -2,18 +2,12 @@
 
 from collections.abc import Sequence
 
-from peerfl.config import Config
-from peerfl.config.datasets import DATASETS
 from peerfl.data.samples import Shard
 from peerfl.data.shards import load_shards
 from peerfl.jobs.base import Job
 
 
 class BuiltInJob(Job):
-    @staticmethod
-    def accepts(config: Config) -> bool:
-        return config.dataset in DATASETS
-
     def shards(self, ranks: Sequence[int]) -> list[Shard]:
         config = self.config
         return load_shards(

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from peerfl.config import Config
 from peerfl.data.files import encoding
 from peerfl.data.files.schema import Schema
 from peerfl.data.files.shards import load_file_shards
@@ -19,10 +18,6 @@ from peerfl.support import plugins
 
 
 class TableJob(FileJob):
-    @staticmethod
-    def accepts(config: Config) -> bool:
-        return config.reads_files
-
     def named_model(self) -> nn.Module:
         return TableMlp(self.schema)
 

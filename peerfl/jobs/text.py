@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from peerfl.config import Config
 from peerfl.data.files.examples import TextSamples
 from peerfl.data.files.schema import Schema
 from peerfl.data.files.shards import load_file_shards
@@ -19,10 +18,6 @@ from peerfl.learning.pretrained import load_exported
 
 
 class TextJob(PretrainedJob, FileJob):
-    @staticmethod
-    def accepts(config: Config) -> bool:
-        return config.reads_files and bool(config.pretrained)
-
     def shards(self, ranks: Sequence[int]) -> list[Shard]:
         tokenizer = load_tokenizer(self.base, self.config.max_length)
         return load_file_shards(self.config, self.schema, ranks, tokenizer)

@@ -20,6 +20,7 @@ def training(config):
     [
         ({}, ("sgd", 0.03, 5e-4, 32)),
         (TABLE, ("adamw", 3e-3, 0.01, 32)),
+        (TABLE | {"optimizer": "sgd"}, ("sgd", 0.01, 5e-4, 32)),
         (TEXT, ("adamw", 1e-4, 0.01, 16)),
         (TEXT | {"lora": 8}, ("adamw", 5e-4, 0.01, 16)),
         (TEXT | {"optimizer": "SGD"}, ("sgd", 1e-3, 0.01, 16)),

@@ -14,7 +14,7 @@ from peerfl.learning.batching import Batching
 
 
 def caller(module: nn.Module, inputs: Any) -> Callable[[Any], Any]:
-    """Several inputs are spread over `forward`'s arguments, unless it takes them as one."""
+    """Several inputs are unpacked as `forward`'s arguments, unless it takes them as one."""
     signature = signature_of(module)
     if takes_keywords(module, inputs):
 
@@ -29,9 +29,9 @@ def caller(module: nn.Module, inputs: Any) -> Callable[[Any], Any]:
     if isinstance(inputs, Mapping):
         lone = isinstance(inputs, Fields) and len(inputs) == 1
         return (lambda inputs: module(*inputs.values())) if lone else module
-    spreads = isinstance(inputs, list | tuple) and _binds(signature, *inputs)
+    unpacks = isinstance(inputs, list | tuple) and _binds(signature, *inputs)
     # Collation makes a list of an example's own tuple, which may be meant as one argument.
-    if spreads and (type(inputs) is tuple or not _binds(signature, inputs)):
+    if unpacks and (type(inputs) is tuple or not _binds(signature, inputs)):
         return lambda inputs: module(*inputs)
     return module
 

@@ -35,6 +35,7 @@ CERTAIN = 1.8  # suspicion from which we unlearn what the neighbour was caught w
 UNLEARNT = 0.5  # the share of our own response that one step takes away
 UNLEARNING_ROWS = 16
 SHOWN = 8  # classes whose pattern is kept for the report
+CANDIDATE_KEYS = ("directions", "classes", "compact")  # as checkpoints name the fields
 
 
 class Finding(NamedTuple):
@@ -109,13 +110,13 @@ class AntiBackdoor:
             self.model, self.space, probe, reference, context.private_seed("patterns")
         )
         turn = context.round + context.phase("classes")
-        self.memory |= inversion.improve(self.candidates, turn)._asdict()
+        self.memory |= zip(CANDIDATE_KEYS, inversion.improve(self.candidates, turn), strict=True)
         return inversion.rows(TEST_ROWS)
 
     @property
     def candidates(self) -> Candidates | None:
         known = "directions" in self.memory
-        return Candidates(*(self.memory[name] for name in Candidates._fields)) if known else None
+        return Candidates(*(self.memory[name] for name in CANDIDATE_KEYS)) if known else None
 
     def patterns(self) -> Tensor:
         return self.space.patterns(self.memory["directions"], self.memory["compact"])

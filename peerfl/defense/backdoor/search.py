@@ -15,17 +15,17 @@ from peerfl.learning.perturbed import PerturbedModel
 
 KEPT = 8  # patterns, from round to round
 FRESH = 12  # classes that get a new blended pattern in a round, in turn
-BLOBS, SEEDS = 48, 4  # random spots that are tried, and how many become compact patterns
+BLOBS, SEEDS = 48, 4  # random spots that are tried, and how many become patches
 STEPS = 2
 STEP_ROWS = 2
 
 
 class Candidates(NamedTuple):
-    """Patterns before they are scaled. A `compact` one is a patch, and any other is blended."""
+    """Patterns before they are scaled. Each is a patch, or is blended into the whole input."""
 
     directions: Tensor
     classes: Tensor
-    compact: Tensor
+    is_patch: Tensor
 
     def take(self, indices: list[int]) -> "Candidates":
         return Candidates(*(each[indices] for each in self))
@@ -77,7 +77,7 @@ class TriggerInversion:
 
     def _blanks(self, known: Candidates | None, round: int) -> Candidates:
         due = {(round * FRESH + turn) % self.model.classes for turn in range(FRESH)}
-        covered = known.classes[~known.compact].tolist() if known else []
+        covered = known.classes[~known.is_patch].tolist() if known else []
         device = self.space.device
         classes = torch.tensor(sorted(due.difference(covered)), dtype=torch.int64, device=device)
         blanks = torch.zeros(len(classes), *self.space.shape, device=device)
@@ -85,17 +85,17 @@ class TriggerInversion:
 
     def _step(self, pool: Candidates) -> tuple[Candidates, Tensor]:
         """One step of normalised gradient ascent on the logit shift, and the shift before it."""
-        patterns = with_blank(self.space.patterns(pool.directions, pool.compact))
+        patterns = with_blank(self.space.patterns(pool.directions, pool.is_patch))
         rows, classes = self.rows(STEP_ROWS), with_blank(pool.classes)
         (theirs, ours), slopes = self.model.gradients(self._pair, rows, patterns, classes)
-        steps = self.space.steered(slopes[0, 1:] - slopes[1, 1:], pool.compact)
+        steps = self.space.steered(slopes[0, 1:] - slopes[1, 1:], pool.is_patch)
         shift = of_classes(responses(theirs - ours), pool.classes)
         return pool._replace(directions=unit(pool.directions + steps)), shift
 
 
 def _best(pool: Candidates, shift: Tensor) -> Candidates:
     """Those with the greatest logit shift, and at most one of each class and kind."""
-    kinds = list(zip(pool.classes.tolist(), pool.compact.tolist(), strict=True))
+    kinds = list(zip(pool.classes.tolist(), pool.is_patch.tolist(), strict=True))
     first: dict[tuple[int, bool], int] = {}
     for index in shift.argsort(descending=True, stable=True).tolist():
         first.setdefault(kinds[index], index)

@@ -52,21 +52,21 @@ class InputSpace:
     def _per_pattern(self, values: Tensor) -> Tensor:
         return values.view(-1, *[1] * len(self.shape))
 
-    def steered(self, gradients: Tensor, compact: Tensor) -> Tensor:
-        """Unit steps, away from the inputs' own directions. Those of compact patterns are smooth.
+    def steered(self, gradients: Tensor, is_patch: Tensor) -> Tensor:
+        """Unit steps, away from the inputs' own directions. Those of patches are smooth.
 
         Smoothing takes out the noise that pooling leaves in a convolutional network's gradient.
         """
-        weights = BLUR_WEIGHT * self._per_pattern(compact)
+        weights = BLUR_WEIGHT * self._per_pattern(is_patch)
         smooth = gradients.addcmul(self._filtered(gradients, self._blur), weights)
         rows = smooth.reshape(len(gradients), -1)
         rows = rows.addmm(rows @ self._basis.T, self._basis, alpha=-1)
         return unit(rows).nan_to_num_(0.0).view(gradients.shape)
 
-    def patterns(self, directions: Tensor, compact: Tensor) -> Tensor:
-        """Patterns of full length. A compact one is focused on where its direction is strongest."""
+    def patterns(self, directions: Tensor, is_patch: Tensor) -> Tensor:
+        """Patterns of full length. A patch is focused on where its direction is strongest."""
         energy = self._filtered(directions.square(), self._window)
-        return unit(directions * energy.where(self._per_pattern(compact), 1.0)) * self.length
+        return unit(directions * energy.where(self._per_pattern(is_patch), 1.0)) * self.length
 
     def blobs(self, count: int, generator: torch.Generator) -> Tensor:
         """Bright and dark spots at random places; or, without spatial axes, single features."""

@@ -18,7 +18,7 @@ from peerfl.defense.backdoor.space import InputSpace
 from peerfl.defense.base import Context
 from peerfl.defense.vectors import distance, norm
 from peerfl.learning.judge import without_cudnn
-from peerfl.learning.perturbed import PerturbedModel
+from peerfl.learning.triggered import TriggeredModel
 
 EXAGGERATION = 3.0  # of the neighbours' mean offset, in the probe
 LONGEST_OFFSET = 3.0  # in the probe, in units of the median, so that nobody drowns the others
@@ -55,7 +55,7 @@ class Finding(NamedTuple):
 
 
 class AntiBackdoor:
-    def __init__(self, model: PerturbedModel) -> None:
+    def __init__(self, model: TriggeredModel) -> None:
         self.model, self.space = model, InputSpace(model.features)
         self.memory: dict[str, Tensor] = {}  # checkpointed with the node
         self.findings: dict[int, Finding] = {}  # of the latest round
@@ -186,7 +186,7 @@ def _probe(reference: Tensor, models: list[Tensor]) -> Tensor:
     return probe
 
 
-def gaps(model: PerturbedModel) -> Iterator[str]:
+def limitations(model: TriggeredModel) -> Iterator[str]:
     """Warnings of the inputs on which the defence gives little or no protection."""
     if model.embedding is not None:
         yield (

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from peerfl.defense.backdoor.space import InputSpace, unit
-from peerfl.learning.perturbed import PerturbedModel
+from peerfl.learning.triggered import TriggeredModel
 
 KEPT = 8  # patterns, from round to round
 FRESH = 12  # classes that get a new blended pattern in a round, in turn
@@ -51,7 +51,7 @@ class TriggerInversion:
     """One round's search."""
 
     def __init__(
-        self, model: PerturbedModel, space: InputSpace, probe: Tensor, reference: Tensor, seed: int
+        self, model: TriggeredModel, space: InputSpace, probe: Tensor, reference: Tensor, seed: int
     ) -> None:
         self.model, self.space, self._pair = model, space, (probe, reference)
         self._generator = torch.Generator().manual_seed(seed)

@@ -35,7 +35,7 @@ NOTHING_TO_SEARCH = (
 )
 
 
-class PerturbedModel:
+class TriggeredModel:
     def __init__(
         self, replica: Replica, call: Callable[[Any], Any], inputs: Any, batch_size: int
     ) -> None:

@@ -16,7 +16,7 @@ from peerfl.support import plugins
 def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> Any:
     if plugins.is_reference(config.optimizer):
         return plugins.load(config.optimizer)(parameters, lr=config.lr)
-    options = {"lr": config.lr, "weight_decay": config.weight_decay}
+    options: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     # The fused kernels are several times faster on a CPU, but SGD's leaves most of a float16 or
     # bfloat16 tensor wrong. They ignore strides, and a checkpoint's state comes back contiguous.
     fusable = all(each.dtype == torch.float32 for each in parameters)

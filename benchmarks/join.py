@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from statistics import fmean
+from typing import Any
 
 from benchmarks.commands import Options, command_line, free_addresses, scratch
 from benchmarks.results import Result, Row, Setup
@@ -59,7 +60,7 @@ def _gaps(rule: str, attack: str, head_start: int) -> list[tuple[float, float]]:
         until(lambda: nodes[0].rounds_done() >= head_start)
         start(federation.add(None), {})
         until(lambda: sum(not each["skipped"] for each in nodes[3].records()) > ROUNDS_SHOWN)
-        accuracy = [[each["accuracy"] for each in node.records()] for node in nodes]
+        accuracy: list[list[Any]] = [[r["accuracy"] for r in node.records()] for node in nodes]
     first = accuracy[3].count(None)
     return [
         (accuracy[3][round], fmean(accuracy[j][round] for j in range(3) if j != liar))

@@ -74,6 +74,7 @@ def _run(shares: list[float], options: Options) -> Outcome:
         # The first round includes the start, and the last the evaluation.
         (began, before), (ended, after) = marks[1], marks[options["rounds"] - 1]
         accuracy = list(nodes[-1].records())[-1]["accuracy"]
+        assert accuracy is not None
         return Outcome((after - before) / (ended - began), accuracy)
 
 

@@ -21,15 +21,16 @@ from peerfl.errors import InputError
 from peerfl.launch import joining
 from peerfl.learning.evaluation import as_numbers
 from peerfl.learning.optimizers import LearningRateSum
-from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.replica import Replica
+from peerfl.learning.triggered import TriggeredModel
 from peerfl.node import machine
 from peerfl.node.node import Node
 from peerfl.node.session import make_session
-from peerfl.node.warnings import announce, announce_gaps
+from peerfl.node.warnings import announce, announce_limitations
 from peerfl.protocol.exchange import Exchange
 from peerfl.results.entry import enter, store_resumed_settings
-from peerfl.results.folder import NodeFolder, Record
+from peerfl.results.folder import NodeFolder
+from peerfl.results.record import Record
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import write_summary
 from peerfl.support import signals
@@ -73,7 +74,7 @@ class Peer:
         if self.config.radius == "auto" and may_cap:
             self.config = self.config.replace(radius="travel")  # the model is not a built-in one
         self._replica = replica = Replica(model, personal=self.config.personal)
-        perturbed = self._perturbed(inputs) if self.config.anti_backdoor else None
+        triggered = self._triggered(inputs) if self.config.anti_backdoor else None
         self._samples, self._stored_config = samples or 0, script.describe(self.config, model)
         endpoint, judge = joining.join(self.config), _ScoreJudge(replica, score)
         self.rank, self.nodes = endpoint.rank, self.config.nodes
@@ -84,11 +85,11 @@ class Peer:
             self._store = store = self._open_store(resources)
             folder = store.folder if store else None
             announce(self.config, len(replica.parameters), folder)
-            announce_gaps(perturbed, folder)
+            announce_limitations(triggered, folder)
             transport, topology = connect(self.config, endpoint, replica, folder, self._is_done())
             with ExitStack() as on_failure:
                 on_failure.callback(transport.close, linger=False)
-                parts = (replica, topology, judge, judge, perturbed, store)
+                parts = (replica, topology, judge, judge, triggered, store)
                 self._node = Node(self.config, self.rank, *parts)
                 self._session = make_session(self._node, transport)
                 if self.config.members:
@@ -133,10 +134,10 @@ class Peer:
         if config.threads:
             torch.set_num_threads(config.threads)
 
-    def _perturbed(self, inputs: Any) -> PerturbedModel:
+    def _triggered(self, inputs: Any) -> TriggeredModel:
         if inputs is None:
             raise InputError("anti_backdoor=True needs inputs=, a batch of this node's inputs")
-        return PerturbedModel.on(self._replica, inputs)
+        return TriggeredModel.on(self._replica, inputs)
 
     def _open_store(self, resources: ExitStack) -> NodeStore | None:
         if (out := self.config.out) is None:

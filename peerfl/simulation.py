@@ -27,10 +27,11 @@ from peerfl.node import machine
 from peerfl.node.node import resume_together
 from peerfl.node.preflight import preflight
 from peerfl.node.training import TrainingNode
-from peerfl.node.warnings import announce, announce_gaps
+from peerfl.node.warnings import announce, announce_limitations
 from peerfl.protocol.exchange import Exchange
 from peerfl.results.entry import lock_run, noting_a_stop
-from peerfl.results.folder import NodeFolder, Record, check_free, prepare
+from peerfl.results.folder import NodeFolder, check_free, prepare
+from peerfl.results.record import Record
 from peerfl.results.store import NodeStore
 from peerfl.results.summary import Summary, write_summary
 from peerfl.support import plugins
@@ -101,7 +102,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         for folder in folders:
             folder.forget_last_ending()
         announce(config, len(replica.parameters), nodes[0].store.folder)
-        announce_gaps(nodes[0].perturbed, nodes[0].store.folder)
+        announce_limitations(nodes[0].triggered, nodes[0].store.folder)
         if on_start:
             on_start(out)
         with plugins.blame_users_frames("your code"):

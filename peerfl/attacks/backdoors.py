@@ -18,7 +18,7 @@ from peerfl.errors import InputError
 from peerfl.learning.calling import map_tensors
 from peerfl.learning.learner import Learner
 from peerfl.learning.outputs import Classes
-from peerfl.learning.perturbed import PerturbedModel, classifies
+from peerfl.learning.triggered import TriggeredModel, classifies
 from peerfl.support import plugins
 
 AVOIDED = 0.05  # the share of coordinates that Neurotoxin keeps off
@@ -151,7 +151,7 @@ class AdaptiveBackdoor(Backdoor):
 
     def prepare(self, learner: Learner) -> None:
         super().prepare(learner)
-        self._guard = AntiBackdoor(PerturbedModel.of(learner))
+        self._guard = AntiBackdoor(TriggeredModel.of(learner))
 
     def poison(self, inputs: Any, targets: Tensor, data: OwnData) -> tuple[Any, Tensor]:
         if "honest responses" in self.memory:

@@ -36,9 +36,9 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
         raise InputError("--wait needs --members, the neighbours to wait for")
     from peerfl.check import traffic
     from peerfl.check.estimate import estimate
-    from peerfl.defense.backdoor.guard import gaps
+    from peerfl.defense.backdoor.guard import limitations
     from peerfl.jobs import make_job
-    from peerfl.learning.perturbed import PerturbedModel
+    from peerfl.learning.triggered import TriggeredModel
     from peerfl.node.machine import check_device
     from peerfl.node.preflight import preflight
     from peerfl.node.warnings import setup_warnings
@@ -54,7 +54,7 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
     click.echo(f"Graph:   {config.nodes} nodes, mean degree {needs.degree:.1f}")
     click.echo(f"Memory:  about {decimal(needs.memory)} a node, besides torch itself and the data")
     click.echo("Traffic: " + "\n         ".join(traffic.describe(config, learner.replica)))
-    unguarded = gaps(PerturbedModel.of(learner)) if config.anti_backdoor else ()
+    unguarded = limitations(TriggeredModel.of(learner)) if config.anti_backdoor else ()
     for warning in (*setup_warnings(config, parameters), *unguarded):
         click.echo(f"Warning: {warning}")
     click.echo("One batch passed through the model.")

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from peerfl.config.jobs import HUB, RANK, for_rank
+from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError
 from peerfl.support.files import write_atomically
 
-FORMAT = 1
 FILE = "inputs.json"
 Digests = dict[str, str]  # by rank, or under "" for a file that all nodes read
 

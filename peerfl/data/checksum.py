@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from peerfl.config import Config
 from peerfl.config.datasets import DATASETS
+from peerfl.config.migrations import FORMAT
 from peerfl.data.sources import load_corpus
 from peerfl.errors import InputError
-from peerfl.results.folder import FORMAT, NodeFolder
+from peerfl.results.folder import NodeFolder
 from peerfl.support.files import read_text, write_atomically
 
 FILE = "data.json"

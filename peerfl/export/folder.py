@@ -5,12 +5,12 @@ import tempfile
 from pathlib import Path
 
 from peerfl.config import script, settings
+from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError, PeerflError
 from peerfl.export.vetting import choose, vet
 from peerfl.jobs import Job, make_job
 from peerfl.results.folder import NodeFolder, make_directory
 
-FORMAT = 1
 MANIFEST = "peerfl.json"
 
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from peerfl.config.jobs import HUB, SCHEMA_FILE
+from peerfl.config.migrations import check_format
 from peerfl.data.files.cells import looks_numeric
 from peerfl.data.files.schema import Number, Schema
 from peerfl.data.files.table import read_table
 from peerfl.errors import InputError
-from peerfl.export.folder import FORMAT, MANIFEST
+from peerfl.export.folder import MANIFEST
 from peerfl.jobs import exported_kind
 from peerfl.results.folder import make_directory
 from peerfl.support import plugins
@@ -62,8 +63,7 @@ def _model_name(folder: Path) -> str:
         version, name = manifest["format"], str(manifest["model"])
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{path} is damaged; export the run again") from None
-    if version != FORMAT:
-        raise InputError(f"{path} has format {version}; this peerfl reads {FORMAT}")
+    check_format(path, {"format": version})
     return name
 
 

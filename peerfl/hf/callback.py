@@ -15,7 +15,7 @@ from peerfl.errors import InputError
 from peerfl.hf.peer import TrainerPeer, no_score
 from peerfl.hf.progress import Saved, Schedule, saved_path
 from peerfl.peer import Score
-from peerfl.results.folder import Record
+from peerfl.results.record import Record
 
 TIMINGS = ("runtime", "per_second", "preparation_time")
 # A Trainer tells no callback of an exception, so its node holds the port until the next needs it.

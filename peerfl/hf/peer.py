@@ -16,7 +16,8 @@ from peerfl.learning.judge import POOL, DataJudge
 from peerfl.learning.learner import Learner
 from peerfl.peer import Options, Peer
 from peerfl.protocol.exchange import Exchange
-from peerfl.results.folder import NodeFolder, Record, make_record
+from peerfl.results.folder import NodeFolder
+from peerfl.results.record import Record, make_record
 
 
 class TrainerPeer(Peer):

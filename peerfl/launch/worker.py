@@ -15,7 +15,7 @@ from peerfl.network.transport import Transport
 from peerfl.node import machine
 from peerfl.node.session import make_session
 from peerfl.node.training import TrainingNode
-from peerfl.node.warnings import announce, announce_gaps
+from peerfl.node.warnings import announce, announce_limitations
 from peerfl.results.entry import store_resumed_settings
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
@@ -36,7 +36,7 @@ def work(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
     try:
         node = TrainingNode(config, rank, replica, job.shards([rank])[0], topology, store)
         if speaks:
-            announce_gaps(node.perturbed, folder)
+            announce_limitations(node.triggered, folder)
         job.keep_schema(folder.path.parent)
         with plugins.blame_users_frames("your code"):
             live(node, transport)

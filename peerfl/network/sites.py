@@ -12,6 +12,7 @@ from collections import Counter
 from contextlib import suppress
 
 from peerfl.config import Config
+from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError, PeerflError, Revoked
 from peerfl.network.addresses import format_address
 from peerfl.network.frames import Goodbye
@@ -19,7 +20,7 @@ from peerfl.network.grpc.connector import GrpcChannel
 from peerfl.network.grpc.handshake import Handshake
 from peerfl.network.mesh import Mesh
 from peerfl.network.presence import EXCHANGING, WORKING, majority, stage_of
-from peerfl.results.folder import FORMAT, NodeFolder
+from peerfl.results.folder import NodeFolder
 from peerfl.support import heartbeat
 from peerfl.support.files import write_atomically
 

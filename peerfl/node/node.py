@@ -21,14 +21,15 @@ from peerfl.defense.base import Context, Judge, TrainingStats
 from peerfl.defense.sketch import shared_sketch
 from peerfl.errors import InputError
 from peerfl.jobs.weights import read_weights
-from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.replica import Replica
 from peerfl.learning.snapshot import Snapshot
+from peerfl.learning.triggered import TriggeredModel
 from peerfl.node.checks import TrainingChecks
 from peerfl.protocol.entries import finite_or_none
 from peerfl.protocol.exchange import Exchange
 from peerfl.protocol.sender import Sender
-from peerfl.results.folder import Record, extended_nodes, make_record
+from peerfl.results.folder import extended_nodes
+from peerfl.results.record import Record, make_record
 from peerfl.results.store import NodeStore
 from peerfl.support.stopwatch import Stopwatch
 from peerfl.topology import Topology
@@ -45,18 +46,18 @@ class Node:
         topology: Topology,
         judge: Judge,
         data: OwnData,
-        perturbed: PerturbedModel | None = None,
+        triggered: TriggeredModel | None = None,
         store: NodeStore | None = None,
     ) -> None:
-        """`replica` must still hold the initial weights. `perturbed` is for `--anti-backdoor`."""
+        """`replica` must still hold the initial weights. `triggered` is for `--anti-backdoor`."""
         self.config, self.rank, self.replica, self.topology = config, rank, replica, topology
-        self.judge, self.perturbed, self.store = judge, perturbed, store
+        self.judge, self.triggered, self.store = judge, triggered, store
         self.round = 0  # the one under way, or the next
         self.rule, self.adversary = build.make_rule(config), None
         if rank in config.attackers:
             self.adversary = Adversary(build.make_attack(config), topology, data)
         # An attacker who ran the defence would refuse its accomplices.
-        self.guard = AntiBackdoor(perturbed) if perturbed and not self.adversary else None
+        self.guard = AntiBackdoor(triggered) if triggered and not self.adversary else None
         self.sketch = shared_sketch(len(replica.parameters), config.sketch_size, config.hash_seed)
         caps_radius = capabilities.caps_radius(self.rule, config)
         self.origin = self.sketch(replica.parameters) if caps_radius else None

@@ -12,8 +12,8 @@ from peerfl.jobs import Job, make_job
 from peerfl.learning import own_code
 from peerfl.learning.evaluation import evaluate
 from peerfl.learning.learner import Learner
-from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.replica import make_replica
+from peerfl.learning.triggered import TriggeredModel
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
 from peerfl.results.tensorboard import require_tensorboard
@@ -35,7 +35,7 @@ def preflight(job: Job, make: Callable[[int], nn.Module] | None = None) -> Learn
     if backdoor:
         backdoor.check(learner)
     if config.anti_backdoor:
-        PerturbedModel.of(learner)  # which refuses a model that it cannot search
+        TriggeredModel.of(learner)  # which refuses a model that it cannot search
     learner.dry_run()
     if config.metrics:
         evaluate(learner, 0)

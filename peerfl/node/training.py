@@ -13,8 +13,8 @@ from peerfl.defense.base import TrainingStats
 from peerfl.learning.evaluation import evaluate
 from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
-from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.replica import Replica
+from peerfl.learning.triggered import TriggeredModel
 from peerfl.node.harm import MixingHarm
 from peerfl.node.node import Node, section
 from peerfl.protocol.exchange import Exchange
@@ -36,8 +36,8 @@ class TrainingNode(Node):
     ) -> None:
         self.learner = Learner(config, rank, replica, shard)
         self._data = judge = DataJudge(self.learner)
-        perturbed = PerturbedModel.of(self.learner) if config.anti_backdoor else None
-        super().__init__(config, rank, replica, topology, judge, judge, perturbed, store)
+        triggered = TriggeredModel.of(self.learner) if config.anti_backdoor else None
+        super().__init__(config, rank, replica, topology, judge, judge, triggered, store)
         self.backdoor = build.make_backdoor(config)  # to measure its success
         if self.adversary and isinstance(self.adversary.attack, Backdoor):
             self.adversary.attack.prepare(self.learner)

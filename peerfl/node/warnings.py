@@ -10,13 +10,13 @@ from peerfl.build import make_backdoor, make_rule
 from peerfl.config import Config
 from peerfl.config.names import RULES
 from peerfl.config.settings import flag
-from peerfl.defense.backdoor.guard import gaps
+from peerfl.defense.backdoor.guard import limitations
 from peerfl.defense.base import Rule
 from peerfl.defense.blocks import Layout
 from peerfl.defense.rules.radius import Balance, SketchGuard
 from peerfl.defense.safety import ROUNDS_SAMPLED
 from peerfl.defense.sketch import CountSketch
-from peerfl.learning.perturbed import PerturbedModel
+from peerfl.learning.triggered import TriggeredModel
 from peerfl.results.folder import NodeFolder
 from peerfl.results.warnings import keep_warnings, warnings_of
 from peerfl.topology import Topology
@@ -35,10 +35,10 @@ def announce(config: Config, parameters: int, folder: NodeFolder | None) -> None
     _warn(list(setup_warnings(config, parameters)), folder)
 
 
-def announce_gaps(perturbed: PerturbedModel | None, folder: NodeFolder | None) -> None:
+def announce_limitations(triggered: TriggeredModel | None, folder: NodeFolder | None) -> None:
     """Adds the concerns about `--anti-backdoor` that show only once the data has loaded."""
-    if perturbed:
-        _warn(list(gaps(perturbed)), folder)
+    if triggered:
+        _warn(list(limitations(triggered)), folder)
 
 
 def _warn(warnings: list[str], folder: NodeFolder | None) -> None:

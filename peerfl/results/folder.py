@@ -14,7 +14,6 @@ from peerfl.config import Config, settings
 from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError
 from peerfl.results.record import Record, parse_record
-from peerfl.results.record import make_record as make_record
 from peerfl.support.files import refuse_to_replace, write_atomically
 
 RUN_LOCK = ".lock"  # held by a command that runs all the nodes

@@ -19,10 +19,12 @@ import torch
 from torch import Tensor
 
 from peerfl.config import Config
+from peerfl.config.migrations import FORMAT, check_format
 from peerfl.errors import InputError, PeerflError
 from peerfl.results.ending import Ending
 from peerfl.results.failures import record_failure
-from peerfl.results.folder import FORMAT, NodeFolder, Record, extended_nodes, make_directory
+from peerfl.results.folder import NodeFolder, extended_nodes, make_directory
+from peerfl.results.record import Record
 from peerfl.results.tensorboard import TensorBoard
 from peerfl.support.files import replacing
 
@@ -166,8 +168,7 @@ def _read(path: Path) -> tuple[State, str] | None:
             state = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError):
         return None
-    if metadata.get("format", str(FORMAT)) != str(FORMAT):
-        raise InputError(f"{path} has format {metadata['format']}; this peerfl reads {FORMAT}")
+    check_format(path, metadata)
     line = metadata.get("record", "")
     return (state, line) if metadata.get("checksum") == _checksum(state, line) else None
 

@@ -11,10 +11,10 @@ from torch import nn
 
 import peerfl
 from peerfl.defense.backdoor import search, space
-from peerfl.defense.backdoor.guard import AntiBackdoor, gaps
+from peerfl.defense.backdoor.guard import AntiBackdoor, limitations
 from peerfl.defense.base import Context
-from peerfl.learning.perturbed import PerturbedModel
 from peerfl.learning.replica import Replica
+from peerfl.learning.triggered import TriggeredModel
 from peerfl.node.training import TrainingNode
 from peerfl.node.warnings import setup_warnings
 from peerfl.report import write_report
@@ -65,7 +65,7 @@ def test_a_linear_models_responses_and_gradients_are_its_weights(batch):
     torch.manual_seed(0)
     replica, inputs, patterns = Replica(nn.Linear(5, 3)), torch.randn(8, 5), torch.randn(4, 5)
     other, classes = torch.randn(18), torch.tensor([0, 2, 1, 1, 0])
-    model, rows = PerturbedModel(replica, replica.module, inputs, batch), torch.tensor([1, 6])
+    model, rows = TriggeredModel(replica, replica.module, inputs, batch), torch.tensor([1, 6])
     scores, gradients = model.gradients([other], rows, search.with_blank(patterns), classes)
     weights = other[:15].view(3, 5).numpy()
     odds = weights - (weights.sum(axis=0) - weights) / 2
@@ -81,8 +81,8 @@ class Halving(nn.Linear):
 
 def test_probabilities_and_changes_in_place_give_the_same_log_odds():
     inputs, patterns, w = torch.randn(8, 5), torch.randn(3, 5), torch.randn(18)
-    awkward = PerturbedModel.on(Replica(Halving(5, 3)), inputs)
-    plain = PerturbedModel.on(Replica(nn.Linear(5, 3)), inputs / 2)
+    awkward = TriggeredModel.on(Replica(Halving(5, 3)), inputs)
+    plain = TriggeredModel.on(Replica(nn.Linear(5, 3)), inputs / 2)
     rows = torch.arange(4)
     expected = plain.scores([w, w], rows, patterns / 2)
     assert_allclose(awkward.scores([w, w], rows, patterns), expected, atol=1e-4)
@@ -90,13 +90,13 @@ def test_probabilities_and_changes_in_place_give_the_same_log_odds():
 
 def test_tokens_are_searched_among_their_embeddings_with_a_warning():
     replica, patterns = Replica(Bag()), torch.randn(3, 6)
-    model = PerturbedModel.on(replica, torch.randint(20, (8, 5)))
+    model = TriggeredModel.on(replica, torch.randint(20, (8, 5)))
     scores = model.scores([replica.parameters], torch.arange(2), search.with_blank(patterns))[0]
     weights = replica.module.head.weight.detach()
     expected = patterns @ (weights[1] - weights[0])
     assert_allclose(search.responses(scores)[:, 1], expected, atol=1e-5)
     assert not replica.module.table._forward_hooks
-    assert "tokens" in next(gaps(model))
+    assert "tokens" in next(limitations(model))
 
 
 class Positioned(Bag):
@@ -118,7 +118,7 @@ class TimeFirst(Bag):
 def test_a_larger_table_of_positions_is_not_taken_for_the_tokens(length):
     replica = Replica(Positioned())
     assert (
-        PerturbedModel.on(replica, torch.randint(20, (8, length))).embedding is replica.module.table
+        TriggeredModel.on(replica, torch.randint(20, (8, length))).embedding is replica.module.table
     )
 
 
@@ -145,7 +145,7 @@ class Detaching(nn.Linear):
 )
 def test_a_model_that_cannot_be_searched_is_refused(module, inputs, message):
     with pytest.raises(peerfl.InputError, match=message):
-        PerturbedModel.on(Replica(module), inputs)
+        TriggeredModel.on(Replica(module), inputs)
 
 
 class Meeting:
@@ -154,7 +154,7 @@ class Meeting:
     def __init__(self, classes=4):
         torch.manual_seed(0)
         self.replica = Replica(nn.Linear(trigger_code.FEATURES, classes, bias=False))
-        self.guard = AntiBackdoor(PerturbedModel.on(self.replica, trigger_code.sample(64, 0)[0]))
+        self.guard = AntiBackdoor(TriggeredModel.on(self.replica, trigger_code.sample(64, 0)[0]))
         self.start, self.round = self.replica.parameters.clone(), 0
         self.replica.parameters.copy_(self.neighbour())
 

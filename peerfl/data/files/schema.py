@@ -9,11 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from peerfl.config.migrations import FORMAT
 from peerfl.data.files.cells import key
 from peerfl.errors import InputError
 from peerfl.support.files import read_text, write_atomically
-
-FORMAT = 1
 
 
 class _Strict(BaseModel):

@@ -29,14 +29,14 @@ READ_BY = {"verify": (SketchGuard,), "fallback": (SketchGuard, Balance)}
 
 
 def announce(config: Config, parameters: int, folder: NodeFolder | None) -> None:
-    """Says the concerns at the start of a run, and keeps them for its report."""
+    """Logs the warnings at the start of a run, and keeps them for its report."""
     if folder:
         keep_warnings(folder, [])
     _warn(list(setup_warnings(config, parameters)), folder)
 
 
 def announce_limitations(triggered: TriggeredModel | None, folder: NodeFolder | None) -> None:
-    """Adds the concerns about `--anti-backdoor` that show only once the data has loaded."""
+    """Adds the warnings about `--anti-backdoor` that show only once the data has loaded."""
     if triggered:
         _warn(list(limitations(triggered)), folder)
 

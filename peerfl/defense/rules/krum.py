@@ -22,7 +22,7 @@ def krum(vectors: list[Tensor], attackers: int) -> int:
     return int(_scores(vectors, attackers).argmin()) if len(vectors) > 1 else 0
 
 
-def _concern(config: Config, degree: int) -> str | None:
+def _warning(config: Config, degree: int) -> str | None:
     f = config.attackers_among(degree)
     if degree + 1 >= 2 * f + 3:
         return None
@@ -47,7 +47,7 @@ class Krum(HoldingRule):
         return 0.0  # the winner's statistics go with its weights
 
     def warning(self, degree: int) -> str | None:
-        return _concern(self.config, degree)
+        return _warning(self.config, degree)
 
 
 class MultiKrum(Krum):
@@ -91,4 +91,4 @@ class SketchKrum(Rule):
         return 0.0
 
     def warning(self, degree: int) -> str | None:
-        return _concern(self.config, degree)
+        return _warning(self.config, degree)

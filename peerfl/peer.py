@@ -95,8 +95,6 @@ class Peer:
                 if self.config.members:
                     resources.enter_context(signals.exit_on_sigterm())
                 self._start()
-                if folder:
-                    store_resumed_settings(self._stored_config, folder)
                 self._begin_round()
                 on_failure.pop_all()
             self._resources: ExitStack | None = resources.pop_all()
@@ -157,6 +155,8 @@ class Peer:
 
     def _start(self) -> None:
         self._session.start()
+        if self._store:
+            store_resumed_settings(self._stored_config, self._store.folder)
         if self.round:
             log.warning(f"node {self.rank}: continuing after round {self.round}")
 

@@ -209,6 +209,26 @@ def test_a_resume_that_nobody_joins_leaves_the_finished_run(trained, tmp_path):
     assert contents(options["out"]) == before
 
 
+@pytest.mark.slow
+def test_a_resume_into_a_new_folder_waits_for_a_neighbour_before_it_trains(trained, tmp_path):
+    options = _network(tmp_path, 2) | {"run_id": "epoch", "timeout": 0.2, "max_wait": 0.2}
+    trainer, _ = _trainer(0, options, tmp_path, num_train_epochs=4)
+    with pytest.raises(peerfl.PeerflError, match="neighbour"):
+        trainer.train(resume_from_checkpoint=f"{trained[0]}/epoch/0/checkpoint-4")
+    assert trainer.state.global_step == 4
+    assert not records(options["out"], 0)
+
+
+@pytest.mark.slow
+def test_an_extension_that_is_refused_leaves_the_finished_run(tmp_path):
+    options = _network(tmp_path, 1) | {"checkpoint_every": 0}
+    _trainer(0, options, tmp_path, max_steps=8)[0].train()
+    before = contents(options["out"])
+    with pytest.raises(peerfl.InputError, match="no checkpoint of its last round"):
+        _trainer(0, options, tmp_path, max_steps=16)[0].train(resume_from_checkpoint=True)
+    assert contents(options["out"]) == before
+
+
 class Lossless(Classifier):
     def forward(self, x, labels):
         return {"logits": super().forward(x, labels)["logits"]}

@@ -16,6 +16,7 @@ from peerfl.learning.judge import POOL, DataJudge
 from peerfl.learning.learner import Learner
 from peerfl.peer import Options, Peer
 from peerfl.protocol.exchange import Exchange
+from peerfl.results.entry import store_resumed_settings
 from peerfl.results.folder import NodeFolder
 from peerfl.results.record import Record, make_record
 
@@ -60,6 +61,8 @@ class TrainerPeer(Peer):
         self._node.round = done = self.config.total_rounds if self._is_done() else self._resumed
         self._session.join_at(done)
         if self._store:
+            # First, since it may refuse an extension, and the folder must then be unchanged.
+            store_resumed_settings(self._stored_config, self._store.folder)
             self._store.rewind(done, records=done)
             for round in range(self._store.folder.rounds_done(), done):
                 self._store.commit(make_record(round, skipped=True), None)

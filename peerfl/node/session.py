@@ -36,7 +36,8 @@ class Session:
         """
         first, store = self.transport.starting_round(done), self.node.store
         left = self.config.total_rounds - first
-        if self.config.resume and store and left > (0 if store.folder.finished else 1):
+        resumed = self.config.resume or done > 0  # a Trainer may resume into a new folder
+        if resumed and store and left > (0 if store.folder.finished else 1):
             self.transport.require_link()
         return first
 

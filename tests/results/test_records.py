@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import peerfl
 from peerfl.results.folder import NodeFolder
 from peerfl.results.progress import Follower
 from tests.support.folders import Site, meeting
@@ -38,6 +39,17 @@ def test_a_record_is_read_as_it_was_written(tmp_path):
     (record,) = site.folder.records()
     assert type(record) is dict and record == json.loads(site.folder.rounds.read_text())
     assert "rejected: 0.25" in command("status", tmp_path)
+
+
+class Loose(peerfl.Rule):
+    def mix(self):
+        return [-1, self.context.rank, *map(float, super().mix())]
+
+
+def test_a_rule_that_names_ranks_loosely_writes_records_that_are_read(tmp_path):
+    result = peerfl.simulate(rule=Loose, nodes=2, rounds=1, max_samples=32, out=tmp_path)
+    assert result.records(0)[0]["mixed"] == [1]
+    assert result.summary["honest_accepted_rate"] == 1
 
 
 def test_links_of_a_later_format_are_not_called_damaged(tmp_path):

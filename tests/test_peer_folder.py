@@ -132,12 +132,13 @@ def test_a_member_that_starts_again_keeps_its_rule_and_its_files_settings(tmp_pa
 
 
 @pytest.mark.slow
-def test_a_finished_member_that_is_resumed_gets_its_model_and_opens_no_link(tmp_path):
+@pytest.mark.parametrize("every", [1, 0])
+def test_a_finished_member_that_is_resumed_gets_its_model_and_opens_no_link(tmp_path, every):
     federation, port = Federation(tmp_path), free_port()
     federation.add(f"127.0.0.1:{port}")
     options = federation.options(0) | {"rule": "balance", "out": tmp_path / "out"}
     trained, fresh = Net(2, 2), Net(2, 2)
-    out = train(trained, **options)
+    out = train(trained, checkpoint_every=every, **options)
     with peerfl.Peer(fresh, resume=True, **options) as peer:
         assert not list(peer.rounds())
         with pytest.raises(ConnectionRefusedError):

@@ -6,9 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.harness import FORKS, ROOT, TORCHRUN, free_port, summary
+from tests.support.harness import FORKS, ROOT, TORCHRUN, free_port, preload, summary
 from tests.support.sites import Members
 from tests.test_peer import together
+
+preload("transformers.trainer")
 
 
 class Classifier(nn.Linear):

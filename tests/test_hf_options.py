@@ -71,7 +71,6 @@ def _weights(folder, rank, step):
 
 
 def _scenarios(rank, options):
-    """All in one pair of processes, since importing transformers takes seconds."""
     root = options.pop("folder")
 
     def make(name, more=(), **arguments):

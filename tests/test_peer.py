@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import peerfl
-from tests.support.harness import FORKS, ROOT, TORCHRUN, flags, free_port, summary
+from tests.support.harness import FORKS, ROOT, flags, free_port, summary
 
 EXAMPLES = ROOT / "examples"
 RESNET = {"model": f"{EXAMPLES}/own_model.py:model", "dataset": f"{EXAMPLES}/own_model.py:data"}
@@ -149,29 +149,37 @@ def _run_script(arguments):
     runpy.run_path(arguments[0], run_name="__main__")
 
 
+def run_example(bench, name, nodes, *arguments):
+    """Forks a script's processes in torchrun's environment, and returns what they printed."""
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    world |= {"WORLD_SIZE": str(nodes), "LOCAL_WORLD_SIZE": str(nodes)}
+    for rank in range(nodes):
+        place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        (bench.folder / f"log-{rank}").write_text("")
+        bench.fork(rank, [str(EXAMPLES / name), *arguments], world | place, program=_run_script)
+    assert set(bench.finish().values()) == {0}
+    return "".join(map(bench.log, range(nodes)))
+
+
 def test_the_resnet_stands_an_attacker_in_the_users_loop(bench):
-    def accuracy(output):
+    """test_hf.py runs a script under torchrun itself."""
+
+    def accuracy(**options):
+        output = run_example(bench, "own_loop.py", 4, *flags(**options))
         found = re.findall(r"accuracy ([\d.]+)", output)
         assert len(found) == 4
         return sum(map(float, found)) / 4
 
-    script = str(EXAMPLES / "own_loop.py")
-    # Forked in torchrun's environment, which spares the run to compare with its start-up.
-    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    world |= {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"}
-    for rank in range(4):
-        place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-        bench.fork(rank, [script], world | place, program=_run_script)
-    assert set(bench.finish().values()) == {0}
-    calm = accuracy("".join(map(bench.log, range(4))))
+    calm = accuracy()
     assert calm > 0.8
-    torchrun = [*TORCHRUN, "--nproc_per_node=4", f"--master-port={free_port()}"]
-    output = bench.run([*torchrun, script, *flags(**THREAT, out=bench.out)])
-    assert accuracy(output) == pytest.approx(calm, abs=0.02)
+    assert accuracy(**THREAT, out=bench.out) == pytest.approx(calm, abs=0.02)
     assert summary(bench.out)["byzantine_accepted_rate"] == 0
 
 
-def test_the_example_rule_beats_fedavg_under_the_example_attack(bench):
-    output = bench.run([sys.executable, EXAMPLES / "own_rule.py"])
+@pytest.mark.slow
+def test_the_example_rule_beats_fedavg_under_the_example_attack(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(EXAMPLES / "own_rule.py"), run_name="__main__")
+    output = capsys.readouterr().out
     accuracy = {name: float(value) for name, value in re.findall(r"(\w+): ([\d.]+)\n", output)}
     assert accuracy["NearestHalf"] > 0.7 > accuracy["fedavg"]

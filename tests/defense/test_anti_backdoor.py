@@ -273,7 +273,7 @@ def test_the_records_give_the_reason_and_the_class(defended):
 
 
 @pytest.mark.slow
-def test_the_report_names_the_suspect_and_draws_the_pattern(defended):
+def test_the_report_names_the_suspect_and_draws_the_pattern(defended, charts):
     section = write_report(defended.out).read_text().partition("Suspected backdoors")[2]
     table = section.partition("</table>")[0]
     assert table.count("<tr>") == 2 and f"<td>{ATTACKER}</td>" in table and "class 1 (" in table

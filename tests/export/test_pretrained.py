@@ -11,9 +11,11 @@ import peerfl
 from peerfl.jobs import make_job
 from peerfl.learning import pretrained
 from tests.support import harness
+from tests.support.checkpoints import save_tokenizer
 from tests.support.tables import DISTILGPT2, MINILM, command, read_csv, reviews, write_csv
 
 pytestmark = pytest.mark.slow
+harness.preload("transformers.models.bert.modeling_bert", "peft")
 TESTED = list(reviews(6))
 TEXTS = [row["Review"] for row in TESTED]
 
@@ -91,7 +93,7 @@ def test_a_head_without_a_bias_leaves_the_mean_to_predict(tmp_path, caplog):
     from transformers import GPT2Config, GPT2Model
 
     GPT2Model(GPT2Config(n_layer=1, n_embd=12)).save_pretrained(tmp_path / "base")
-    pretrained.load_tokenizer(DISTILGPT2).save_pretrained(tmp_path / "base")
+    save_tokenizer(tmp_path / "base", ["<unk>", "<pad>", "</s>", "wonderful", "horrible"])
     record, _ = train(tmp_path, tmp_path / "base", 12, target="Stars")
     errors = np.array(predicted(tmp_path), float) - [row["Stars"] for row in TESTED]
     assert record["metrics"]["mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-4)

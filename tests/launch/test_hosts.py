@@ -4,10 +4,12 @@ import os
 import shlex
 import shutil
 import sys
+from unittest.mock import patch
 
 import pytest
 import yaml
 
+from peerfl.cli import main
 from scripts.namespaces import Hosts, available
 from tests.support.harness import ROOT, TASK, fault, flags, records, summary, until
 
@@ -131,16 +133,23 @@ def test_hosts_meet_through_an_ipv6_master_whatever_their_counts_of_restarts(ben
     assert [bench.records(rank)[0]["mixed"] for rank in range(2)] == [[1], [0]]
 
 
+def _with_a_brief_setup(arguments):
+    """gloo waits five times as long for a connection that never comes."""
+    with patch("peerfl.network.gloo.link.SETUP_SECONDS", 1.0):
+        main(arguments)
+
+
 def test_a_firewall_before_a_plain_links_ports_fails_both_nodes_by_name(bench):
     peers = bench.folder / "peers.txt"
-    node = ["node", *flags(**TASK, peers=peers, timeout=20, insecure=True)]
+    node = ["node", *flags(**TASK, peers=peers, timeout=9, insecure=True)]
     with Hosts(2) as hosts:
         peers.write_text("".join(f"{hosts.address(i)}:29400\n" for i in range(2)))
         for i in range(2):
             ports = ["ipproto", "tcp", "sport", "32768-65534", "dport", "32768-65534"]
             if bench.popen(hosts.command(i, ["ip", "rule", "add", *ports, "blackhole"])).wait():
                 pytest.skip("this kernel cannot route by port")
-            bench.fork(i, [*node, f"--rank={i}"], ENVIRONMENT, host=host(bench, hosts, i))
+            place = host(bench, hosts, i)
+            bench.fork(i, [*node, f"--rank={i}"], ENVIRONMENT, _with_a_brief_setup, place)
         assert bench.finish() == {0: 1, 1: 1}
     for i in range(2):
         assert "reached none of its neighbours: gloo cannot reach" in bench.log(i)

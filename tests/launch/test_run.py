@@ -84,12 +84,14 @@ def test_a_local_run_keeps_to_loopback_and_resumes_exactly_after_ctrl_c(bench):
 
 def test_a_second_ctrl_c_stops_at_once_even_with_a_frozen_node(bench):
     bench.schedule(fault(1, 2, "sketch", "freeze"))
-    run = bench.popen([*PEERFL, "run", *flags(**QUICK | {"nodes": 2}, timeout=1000)])
+    bench.fork("run", ["run", *flags(**QUICK | {"nodes": 2}, timeout=1000, out=bench.out)])
     until(bench.fired)
-    run.send_signal(signal.SIGINT)
-    assert any("Stopping after" in line for line in run.stdout)
-    run.send_signal(signal.SIGINT)
-    assert run.wait(60) == 130 and "--resume" in run.stdout.read()
+    os.kill(bench.nodes["run"].pid, signal.SIGINT)
+    until(lambda: "Stopping after" in bench.log("run"))
+    os.kill(bench.nodes["run"].pid, signal.SIGINT)
+    bench.nodes["run"].join(60)
+    assert bench.nodes["run"].exitcode == 130
+    assert "--resume" in bench.log("run").partition("Stopping after")[2]
     assert not bench.survivors()
 
 
@@ -112,7 +114,7 @@ def test_a_run_resumes_after_everything_was_killed(bench):
         assert len(records[-1]["mixed"]) == 2
 
 
-def test_lost_nodes_show_everywhere_and_leave_no_process(bench):
+def test_lost_nodes_show_everywhere_and_leave_no_process(bench, charts):
     bench.schedule(fault(0, 1, "pull", "kill"), fault(2, 2, "train", "freeze"))
     options = flags(**QUICK | {"nodes": 4}, rounds=5, timeout=3, out=bench.out)
     bench.fork("run", ["run", *options])

@@ -46,7 +46,7 @@ def test_a_node_that_stops_in_mid_transfer_costs_one_timeout_and_is_lost(bench, 
     assert not (bench.out / "node-0" / "pid").exists()
 
 
-def test_a_node_that_never_starts_costs_one_timeout(bench):
+def test_a_node_that_never_starts_costs_one_timeout(bench, charts):
     bench.plan(3, rounds=5, timeout=TIMEOUT)
     bench.start(2, 1)
     assert bench.finish() == {1: 0, 2: 0}
@@ -72,7 +72,7 @@ def test_a_start_that_failed_does_not_block_its_folder(bench):
     assert summary(bench.out)["rounds"] == 2
 
 
-def test_a_thawed_node_is_linked_and_mixed_in_again(bench):
+def test_a_thawed_node_is_linked_and_mixed_in_again(bench, charts):
     bench.plan(4, rounds=24, timeout=TIMEOUT)
     bench.schedule(fault(1, 2, "sketch", "freeze"), pace=0.1)
     bench.start()
@@ -95,7 +95,7 @@ def test_a_killed_node_is_restarted_from_its_checkpoint(bench):
     assert bench.log(0).count("restarting") == 2
 
 
-def test_a_full_disk_is_named_and_the_last_state_survives(bench):
+def test_a_full_disk_is_named_and_the_last_state_survives(bench, charts):
     bench.plan(2, rounds=6, timeout=1)
     bench.schedule(fault(1, 3, "train", "go"))
     bench.start()
@@ -153,7 +153,7 @@ def test_a_node_with_another_secret_gets_nothing(bench):
     assert not any(secret.encode() in path.read_bytes() for path in files)
 
 
-def test_nodes_that_never_meet_fail_in_their_first_round_and_name_the_cause(bench):
+def test_nodes_that_never_meet_fail_in_their_first_round_and_name_the_cause(bench, charts):
     bench.plan(2, rounds=5, timeout=3)
     for rank in (0, 1):
         bench.start(rank, out=bench.folder / str(rank), environment={"PEERFL_SECRET": str(rank)})

@@ -190,7 +190,7 @@ def test_a_released_folder_keeps_its_revocations_and_may_have_members_renamed(fe
 
 
 @pytest.mark.slow
-def test_a_running_site_shuts_members_out_shows_why_and_remembers(bench):
+def test_a_running_site_shuts_members_out_shows_why_and_remembers(bench, charts):
     members = Members(bench)
     members.plan(3, rounds=NEVER, timeout=NEVER, max_wait=NEVER)
     bench.schedule(pace=0.05)

@@ -12,6 +12,7 @@ from tests.support.harness import fault, flags, outcome, summary, until
 from tests.support.sites import Members
 from tests.support.tables import command, patients, write_csv
 
+pytestmark = pytest.mark.usefixtures("charts")  # which must stand the records of such runs
 IMAGES = {"model": "mlp", "max_samples": 64, "nodes": 2, "threads": 1}
 
 

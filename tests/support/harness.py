@@ -1,6 +1,7 @@
 """Starts real nodes and reads what they leave behind."""
 
 import ctypes
+import gc
 import json
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import time
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 from safetensors.numpy import load_file
@@ -26,14 +28,30 @@ PATIENCE = float(os.environ.get("PEERFL_TEST_PATIENCE", 180))
 
 # Forked from a server that has imported torch, a node starts in a fraction of a second.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        *("peerfl.cli.node", "peerfl.cli.display", "peerfl.launch.supervisor"),
-        *("peerfl.launch.worker", "peerfl.peer", "peerfl.network.sites"),
-        *("peerfl.report.run", "matplotlib.backends.backend_svg"),
-        "torch._dynamo",  # which every optimizer of torch's imports
-    ]
+_PRELOADED = []
+
+
+def preload(*modules):
+    """Call it as a module of tests is imported, which is before the server starts."""
+    _PRELOADED.extend(modules)
+    FORKS.set_forkserver_preload(_PRELOADED)
+
+
+preload(
+    *("peerfl.cli.node", "peerfl.cli.display", "peerfl.launch.supervisor"),
+    *("peerfl.launch.worker", "peerfl.peer", "peerfl.network.sites"),
+    *("peerfl.report.run", "matplotlib.backends.backend_svg"),
+    "torch._dynamo",  # which every optimizer of torch's imports
+    "pytest",  # which a target in a module of tests imports
 )
+# In the tests' own process and in each fork, since a full collection walks all of torch.
+gc.freeze()
+gc.set_threshold(50_000)
+
+
+def blank_charts():
+    """A patch under which charts are built but not drawn, which is most of a report's time."""
+    return patch("peerfl.report.figures.render", lambda axes, format: b"")
 
 
 def flags(**options):
@@ -98,6 +116,8 @@ def _command_line(arguments, environment, log, program=None, host=None):
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if "BLANK_CHARTS" in environment:
+        blank_charts().start()
     from peerfl.cli import main
 
     (program or main)(arguments)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from benchmarks import baselines
 from benchmarks.defence import plain_defence
-from benchmarks.neighbours import Neighbours, defend, make_member, paper_model
+from benchmarks.neighbours import Neighbours, defend, make_node, paper_model
 from benchmarks.training import make_learner, plain_model
 from peerfl.config import Config
 from peerfl.defense.sketch import CountSketch
@@ -30,7 +30,7 @@ def test_full_tables_give_the_same_sketch(dim):
 @pytest.mark.parametrize("rule", ["sketchguard", "balance"])
 def test_the_plain_round_mixes_the_same_model(rule):
     replica = paper_model("tiny")
-    member, neighbours = make_member(replica, DEGREE, rule), Neighbours(replica.vector, DEGREE)
+    member, neighbours = make_node(replica, DEGREE, rule), Neighbours(replica.vector, DEGREE)
     before = replica.vector.clone()
     state, kept = plain_defence(member, neighbours)()
     defend(member, neighbours.send_and_receive)
@@ -43,7 +43,7 @@ def test_the_plain_round_verifies_what_it_pulls():
     replica = paper_model("tiny")
     neighbours = Neighbours(replica.vector, DEGREE)
     neighbours.message("model", 4).mul_(1.1)  # still near, but no longer what its sketch says
-    _, kept = plain_defence(make_member(replica, DEGREE, "sketchguard"), neighbours)()
+    _, kept = plain_defence(make_node(replica, DEGREE, "sketchguard"), neighbours)()
     assert kept == [2, 6]
 
 

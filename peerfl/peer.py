@@ -28,6 +28,7 @@ from peerfl.node.node import Node
 from peerfl.node.session import make_session
 from peerfl.node.warnings import announce, announce_limitations
 from peerfl.protocol.exchange import Exchange
+from peerfl.results.agreement import describe, holdings
 from peerfl.results.entry import enter, store_resumed_settings
 from peerfl.results.folder import NodeFolder
 from peerfl.results.record import Record
@@ -54,6 +55,7 @@ class Peer:
     checkpoint.
     """
 
+    agreement: dict[str, Any] | None = None  # at the end: `models`, `apart` and `far_apart`
     _stopped = False  # by Ctrl-C
 
     def __init__(
@@ -184,7 +186,7 @@ class Peer:
 
         Any numbers, such as `accuracy=`, `loss=` or `auc=`, go in the record that is returned,
         which says that they were measured before the mix. After the last round of training it
-        also goes through the rounds of `settle`.
+        also goes through the rounds of `settle`, and sets `agreement`.
         """
         if self._resources is None or self.round >= self.config.rounds:
             raise InputError(f"this Peer has ended, after {self.round} rounds")
@@ -212,6 +214,10 @@ class Peer:
 
     def _commit(self, exchange: Exchange, metrics: dict[str, float | None], **facts: Any) -> Record:
         record = self._node.commit(exchange, metrics, **facts)
+        if "agreement" in record:
+            self.agreement = holdings({self.rank: record["agreement"]}, self.config.attackers)
+            if words := describe(self.agreement, self.config):
+                log.warning(f"node {self.rank}: {words}")
         self._begin_round()
         return record
 

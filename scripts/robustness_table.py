@@ -27,7 +27,7 @@ class Run(NamedTuple):
 def read(path: Path) -> Iterator[Run]:
     with path.open(newline="") as file:
         for row in csv.DictReader(file):
-            if row["status"] == "complete":
+            if row["status"] == "complete" or row.get("far_apart") == "True":
                 setting = f"{row['model']}, {float(row['byzantine']):.0%}, "
                 setting += f"{row['partition'] or 'natural'}, {row['topology']}"
                 yield Run(

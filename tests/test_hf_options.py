@@ -86,7 +86,7 @@ def _scenarios(rank, options):
 
     make("epoch", num_train_epochs=2, eval_strategy="epoch", save_steps=4)[0].train()
 
-    guarded = {"rule": "peerguard", "alpha": 0.9}
+    guarded = {"rule": "peerguard", "alpha": 0.9, "settle": 0}
     for start in (None, f"{root}/resume/{rank}/checkpoint-4"):
         trainer, callback = make("resume", guarded, kind=Half, **by_steps)
         trainer.train(resume_from_checkpoint=start)
@@ -94,6 +94,10 @@ def _scenarios(rank, options):
         (root / f"resume-{rank}-{bool(start)}").write_text(json.dumps(entries))
     trainer, _ = make("resume", guarded, kind=Half, **by_steps | {"max_steps": 16})
     trainer.train(resume_from_checkpoint=True)
+
+    for steps, start in ((8, None), (12, True)):
+        trainer, _ = make("agreed", {"settle": "auto", "alpha": 0.7}, max_steps=steps, save_steps=4)
+        trainer.train(resume_from_checkpoint=start)
 
     trainer, callback = make("again", kind=Hungry, max_steps=16, save_steps=4)
     trainer.model.patience = 13
@@ -163,6 +167,14 @@ def test_a_trainer_that_failed_resumes_and_takes_all_its_steps(trained, rank):
     steps, found = json.loads((trained[0] / f"again-{rank}").read_text())
     assert steps == 16 and found == records(trained[0] / "again" / "out", rank)
     assert [record["mixed"] for record in found] == [[1 - rank]] * 4
+
+
+@pytest.mark.slow
+def test_trainers_agree_on_one_model_also_after_an_extension(trained):
+    folder = trained[0] / "agreed"
+    torch.testing.assert_close(_weights(folder, 0, 12), _weights(folder, 1, 12), atol=0, rtol=0)
+    assert ["agreement" in each for each in records(folder / "out", 0)] == [False] * 6 + [True]
+    assert [each["nodes"] for each in summary(folder / "out")["models"]] == [[0, 1]]
 
 
 @pytest.mark.slow

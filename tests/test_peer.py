@@ -175,3 +175,20 @@ def test_the_example_rule_beats_fedavg_under_the_example_attack(bench):
     output = bench.run([sys.executable, EXAMPLES / "own_rule.py"])
     accuracy = {name: float(value) for name, value in re.findall(r"(\w+): ([\d.]+)\n", output)}
     assert accuracy["NearestHalf"] > 0.7 > accuracy["fedavg"]
+
+
+def _train_and_agree(rank, options):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 2)
+    with peerfl.Peer(
+        model, rounds=2, settle="auto", rule="sketchguard", alpha=0.7, **options
+    ) as peer:
+        for _ in peer.rounds():
+            model.weight.data += 0.01 * (1 + rank)
+            peer.mix()
+    return model.weight.tolist(), peer.agreement
+
+
+def test_the_last_mix_settles_and_agrees(bench):
+    first, second = together(bench, _train_and_agree, 2)
+    assert first == second and [each["nodes"] for each in first[1]["models"]] == [[0, 1]]

@@ -20,9 +20,10 @@ from rich.text import Text
 
 from peerfl.config import Config, settings
 from peerfl.errors import InputError
+from peerfl.results import agreement
 from peerfl.results.failures import failures
 from peerfl.results.folder import NodeFolder, attackers_are_known
-from peerfl.results.progress import Follower, RoundNews
+from peerfl.results.progress import Follower, RoundNews, describe_plan, describe_round
 from peerfl.results.summary import EXIT_STATUS, Summary, write_summary
 from peerfl.support.text import printable
 
@@ -45,14 +46,14 @@ def ranks(numbers: Iterable[int]) -> str:
 def progress(config: Config, out: Path) -> Iterator[Callable[[str], None]]:
     """Follows the run in `out`. Yields a function that prints a message above the view."""
     attack = f"{len(config.attackers)} {config.attack}" if config.attackers else "all honest"
-    echo(f"{config.nodes} nodes ({attack}), {config.rule}, {config.total_rounds} rounds")
+    echo(f"{config.nodes} nodes ({attack}), {config.rule}, {describe_plan(config)}")
     console, follower, ended = Console(), Follower(config, out), threading.Event()
     live = Live(Text("Starting the nodes…"), console=console, auto_refresh=False)
     first, begun = follower.done + 1, time.monotonic()
 
     def show(news: RoundNews) -> None:
         nonlocal begun
-        line = _describe(news, config.total_rounds)
+        line = _describe(news, config)
         if news.done <= first:
             begun = time.monotonic()  # the first round carries the start-up, so it sets no pace
         else:
@@ -109,8 +110,8 @@ def describe_metrics(values: dict[str, float | None]) -> list[str]:
     return [f"{printable(name)} {value:.4g}" for name, value in values.items() if value is not None]
 
 
-def _describe(news: RoundNews, rounds: int) -> Text:
-    parts = [Text(f"round {news.done}/{rounds}", "bold")]
+def _describe(news: RoundNews, config: Config) -> Text:
+    parts = [Text(describe_round(config, news.done), "bold")]
     if news.accuracy is not None:
         parts.append(Text(f"honest accuracy {news.accuracy:.1%}", "green"))
     elif news.loss is not None:
@@ -133,7 +134,10 @@ def conclude(out: Path) -> int:
         echo(f"Error on node {ranks(nodes)}: {failure.message}", err=True)
     summary = write_summary(out)
     report = write_report(out)
-    echo("\n".join(_closing_lines(summary, attackers_are_known(settings.load(out), out))))
+    config = settings.load(out)
+    echo("\n".join(_closing_lines(summary, attackers_are_known(config, out))))
+    if holders := agreement.describe(summary, config):
+        echo(holders)
     if (status := summary["status"]) == "stopped":  # another node was, not this command
         status = "degraded" if any(each.finished for each in NodeFolder.all_in(out)) else "failed"
     if status not in ("failed", "diverged"):

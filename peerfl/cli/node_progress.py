@@ -12,6 +12,7 @@ from pathlib import Path
 from peerfl.cli.display import describe_metrics, echo
 from peerfl.config import Config
 from peerfl.results.folder import NodeFolder, Tail
+from peerfl.results.progress import describe_plan, describe_round
 from peerfl.results.record import Record
 from peerfl.results.totals import Totals
 from peerfl.support.text import printable
@@ -30,13 +31,16 @@ class NodeProgress:
             self._tail, config = Tail(folder, folder.rounds_done()), self._config
             out = printable(shlex.quote(str(folder.path.parent)))
             echo(
-                f"node {folder.rank}: {Path(config.rule).name}, {config.total_rounds} rounds. "
+                f"node {folder.rank}: {Path(config.rule).name}, {describe_plan(config)}. "
                 f"To see its neighbours: peerfl status {out}"
             )
         records, total = list(self._tail.follow()), self._config.total_rounds
         for record in records:
             done = record["round"] + 1
-            parts = [f"node {folder.rank}: round {done}/{total}", *_describe(record)]
+            parts = [
+                f"node {folder.rank}: {describe_round(self._config, done)}",
+                *_describe(record),
+            ]
             if record["skipped"]:
                 self._seen.clear()  # such rounds say nothing of the time left
             elif record is records[-1] and done < total:

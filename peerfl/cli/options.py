@@ -60,6 +60,7 @@ def _flag(key: str, field: FieldInfo) -> Callable[[Any], Any]:
         metavar = "|".join(get_args(kind))
     else:
         metavar = _METAVARS[(*get_args(kind), kind)[0]]
+        metavar += "|auto" if Literal["auto"] in get_args(kind) else ""
     if key in NAMED:
         text += f" Built in: {', '.join(NAMED[key])}. Your own: FILE.py:NAME."
     if field.default is not None:

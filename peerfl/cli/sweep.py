@@ -34,11 +34,13 @@ def sweep(grid_file: Path, jobs: int | None, dry_run: bool, **options: Any) -> N
         click.echo(f"{len(grid.cells)} runs, into {grid.out}", err=True)
         return
     outcomes = _run_with_progress(grid, jobs)
+    done = sum(outcome.is_done for outcome in outcomes)
     complete = sum(outcome.status == "complete" for outcome in outcomes)
-    click.echo(f"{complete} of {len(outcomes)} runs complete")
+    apart = f"; in {done - complete} more the nodes ended far apart" if done > complete else ""
+    click.echo(f"{complete} of {len(outcomes)} runs complete{apart}")
     click.echo(f"Table:  {grid.out / 'results.csv'}\nReport: {grid.out / 'report.html'}")
-    if complete < len(outcomes):
-        sys.exit(3 if complete else 1)
+    if done < len(outcomes):
+        sys.exit(3 if done else 1)
 
 
 def _run_with_progress(grid: "Grid", jobs: int | None) -> list["Outcome"]:
@@ -62,6 +64,8 @@ def _run_with_progress(grid: "Grid", jobs: int | None) -> list["Outcome"]:
         bar.advance(task)
         accuracy = outcome.summary.get("honest_accuracy")
         result = outcome.status if accuracy is None else f"accuracy {accuracy:.1%}"
+        if outcome.summary.get("far_apart"):
+            result += ", far apart"
         if outcome.error:
             result = f"{outcome.status}: {outcome.error}"
         console.print(f"[{bar.tasks[0].completed:.0f}/{total}] {outcome.name}  {result}")

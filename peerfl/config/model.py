@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from peerfl.config import scopes
+from peerfl.config import scopes, settling
 from peerfl.config.datasets import DATASETS
 from peerfl.config.jobs import FILE_KINDS, HUB, JobOptions, form_of, job_conflicts, job_defaults
 from peerfl.config.names import ATTACKS, LOSSES, MODELS, OPTIMIZERS, RULES
@@ -91,6 +91,11 @@ class Config(JobOptions):
     def _known_place(cls, value: Any) -> str | None:
         return None if value is None else known_place(value)
 
+    @field_validator("settle", mode="before")
+    @classmethod
+    def _number_or_auto(cls, value: Any) -> int | str:
+        return settling.parse(value)
+
     @field_validator("partition")
     @classmethod
     def _known_partition(cls, value: str | None) -> str | None:
@@ -112,6 +117,12 @@ class Config(JobOptions):
         self.__dict__.update(
             {key: defaults[key] for key in defaults.keys() - self.model_fields_set}
         )
+        return self
+
+    @model_validator(mode="after")
+    def _default_of_the_rule(self) -> Self:
+        if "settle" not in self.model_fields_set and (settle := settling.default(self.rule)):
+            self.__dict__["settle"] = settle
         return self
 
     @model_validator(mode="after")
@@ -234,8 +245,34 @@ class Config(JobOptions):
         return self.horizon or self.rounds
 
     @property
+    def settling_rounds(self) -> int:
+        if self.settle != "auto":
+            return self.settle
+        shares = bool(self.budget)
+        return settling.rounds(self.topology, self.nodes, shares) if self._mixes else 0
+
+    @property
     def total_rounds(self) -> int:
-        return self.rounds + self.settle
+        return self.rounds + self.settling_rounds
+
+    @property
+    def adopts_one_model(self) -> bool:
+        return self.settle == "auto" and self._mixes
+
+    @property
+    def compares_models(self) -> bool:
+        """Whether neighbours tell each other what they hold after the last round."""
+        return (self.settle != 0 or self.rule == "peerguard") and self._mixes
+
+    @property
+    def _mixes(self) -> bool:
+        """A lone member may yet be joined."""
+        return self.rule != "local" and (self.nodes > 1 or bool(self.members))
+
+    def extends(self, other: "Config") -> bool:
+        """Whether these settings train for longer, or else settle further."""
+        ours, theirs = ((c.rounds, c.settling_rounds, c.adopts_one_model) for c in (self, other))
+        return ours > theirs
 
     @property
     def counts_epochs(self) -> bool:

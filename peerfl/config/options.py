@@ -36,8 +36,11 @@ def option(default: Any, text: str, *scopes: Scope, **limits: Any) -> Any:
 class Run(BaseModel):
     nodes: int = option(8, "Number of nodes.", HANDSHAKE, SHARED, ge=1, le=MAX_NODES)
     rounds: int = option(10, "Rounds of training and exchange.", HANDSHAKE, SHARED, ge=1, le=10**9)
-    settle: int = option(
-        0, "Further rounds that only mix, to end near one model.", HANDSHAKE, SHARED, ge=0, le=10**6
+    settle: int | Literal["auto"] = option(
+        0,
+        "Further rounds that only mix. auto, the default under peerguard, ends with one model.",
+        HANDSHAKE,
+        SHARED,
     )
     horizon: int | None = option(
         None, "Rounds over which radius and schedule decay.", HANDSHAKE, ge=1

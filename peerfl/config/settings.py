@@ -56,7 +56,7 @@ def gather(
         fixed = Config.model_fields.keys() - OPERATIONAL - ignored
         if not stored.byzantine:  # a site may have to give or raise its share of attackers
             fixed -= {"assumed_byzantine"}
-        if config.rounds >= stored.rounds and config.total_rounds > stored.total_rounds:
+        if config.extends(stored):
             config, fixed = _extended(stored, config), fixed - {"rounds", "settle", "horizon"}
         _check_unchanged(stored, config, resuming.out, fixed)
     if not for_script:
@@ -73,11 +73,6 @@ def _extended(stored: Config, config: Config) -> Config:
     horizon = stored.decay_rounds
     if config.horizon not in (None, horizon):
         raise InputError(f"an extended run keeps its --horizon, which is {horizon}")
-    if stored.rounds < config.rounds <= stored.total_rounds:
-        total = stored.total_rounds
-        raise InputError(
-            f"the rounds that settle count too; to train on, give --rounds above {total}"
-        )
     return config.replace(horizon=horizon)
 
 

@@ -13,6 +13,7 @@ from peerfl.defense.vectors import distance, norm
 
 VARIANCE_FACTOR = 4
 MEAN_DEVIATIONS = 3
+ROUNDING = 1e-4  # by which a constant may differ between hosts
 
 
 class BufferMixer:
@@ -35,6 +36,19 @@ class BufferMixer:
         if any((parts[name] < 0).any() for name in parts if name.endswith("running_var")):
             return "negative variance"
         return None
+
+    def is_near(self, buffers: Tensor) -> bool:
+        """Whether each buffer is within the mix's limits, and within `radius_factor` of ours."""
+        own = self._split(self.own)
+        for name, theirs in self._split(buffers).items():
+            scale, variance = norm(own[name]), own.get(name.removesuffix("mean") + "var")
+            if name.endswith("running_mean") and variance is not None:
+                scale += norm(variance.sqrt())
+            factor = self.radius_factor if name in self.trained else ROUNDING
+            within_limits = theirs.equal(self._limit(name, theirs, own))
+            if not (within_limits and distance(own[name], theirs) <= factor * scale):
+                return False
+        return True
 
     def add(self, rank: int, buffers: Tensor, places: Tensor | None = None) -> None:
         """With `places`, the neighbour supplied only those, and the others hold our values."""

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from peerfl.config import script, settings
 from peerfl.config.migrations import FORMAT
@@ -42,7 +43,7 @@ def export(
     return node.rank
 
 
-def _write(job: Job, node: NodeFolder, folder: Path, merge: bool, verdict: dict[str, str]) -> None:
+def _write(job: Job, node: NodeFolder, folder: Path, merge: bool, verdict: dict[str, Any]) -> None:
     name = job.export(node, folder, merge)
     manifest = {"format": FORMAT, "model": name, "rank": node.rank, "rounds": node.model_rounds}
     (folder / MANIFEST).write_text(json.dumps(manifest | verdict, indent=2) + "\n")

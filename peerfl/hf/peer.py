@@ -49,7 +49,7 @@ class TrainerPeer(Peer):
         return super()._is_done() if self._resumed is None else self._resumed >= self.config.rounds
 
     def _checkpoint_every(self) -> int:
-        """A run is extended from its last round's checkpoint."""
+        """Those of the last rounds of training and of settling, which an extension asks for."""
         last_only = self.config.total_rounds if self.config.checkpoint_every else 0
         return super()._checkpoint_every() or last_only
 

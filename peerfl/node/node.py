@@ -25,10 +25,11 @@ from peerfl.learning.replica import Replica
 from peerfl.learning.snapshot import Snapshot
 from peerfl.learning.triggered import TriggeredModel
 from peerfl.node.checks import TrainingChecks
+from peerfl.protocol.agreement import FinalExchange
 from peerfl.protocol.entries import finite_or_none
 from peerfl.protocol.exchange import Exchange
 from peerfl.protocol.sender import Sender
-from peerfl.results.folder import extended_nodes
+from peerfl.results.folder import extended_run
 from peerfl.results.record import Record, make_record
 from peerfl.results.store import NodeStore
 from peerfl.support.stopwatch import Stopwatch
@@ -61,9 +62,15 @@ class Node:
         self.sketch = shared_sketch(len(replica.parameters), config.sketch_size, config.hash_seed)
         caps_radius = capabilities.caps_radius(self.rule, config)
         self.origin = self.sketch(replica.parameters) if caps_radius else None
+        self._initial = self._initial_sketch() if config.compares_models else None
         self.snapshot = Snapshot(replica)
         self._checks = TrainingChecks(config, rank, self.snapshot)
         self.watch, self.diverged, self._exported = Stopwatch(), False, False
+
+    def _initial_sketch(self) -> Tensor:
+        """The point from which travel is measured at the end. Without a shared start it is zero."""
+        sketch = self.sketch(self.replica.parameters)
+        return sketch if self.config.init == "shared" else sketch.zero_()
 
     def begin_round(self) -> None:
         """Call it before the round's training."""
@@ -91,7 +98,10 @@ class Node:
         context = Context(config, self.rank, round, *known, stats, degree=len(neighbours))
         codec, sender = build.make_codec(config, round, replica), self.adversary or Sender()
         defence = build.make_defence(self.rule, self.guard, self.watch)
-        return Exchange(context, neighbours, codec, defence, sender, self.watch)
+        parts = (context, neighbours, codec, defence, sender, self.watch)
+        if self._initial is not None and round == config.total_rounds - 1:
+            return FinalExchange(*parts, origin=self._initial)
+        return Exchange(*parts)
 
     def commit(
         self, exchange: Exchange, measured: Mapping[str, float | None], **facts: Any
@@ -180,7 +190,7 @@ def resume_together(nodes: Sequence[Node], agree: Callable[[int], int] = lambda 
     `agree` takes the round that these nodes can start from, and gives the whole network's.
     """
     stores = [node.store for node in nodes if node.store]
-    extended = bool(extended_nodes(stores[0].config, stores[0].folder.path.parent))
+    extended = extended_run(stores[0].config, stores[0].folder.path.parent)
     progress = {store: store.progress(extended) for store in stores}
     done = agree(min(progress.values()))
     # All have the start in common, but going back to it would throw a whole run away.

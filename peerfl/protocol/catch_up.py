@@ -136,15 +136,21 @@ def _beats_ours(exchange: Exchange, model: Tensor, quorum: int) -> bool:
 
     Where honest neighbours are absent, liars can hold some numbers back and let others move.
     """
-    context, replica = exchange.context, exchange.replica
+    context = exchange.context
     try:
         ours = context.judge.balanced_loss(context.start)
     except InputError:  # a Peer without a score, which takes no single neighbour's word
         return quorum > 1
+    return loss_of(exchange, model) <= ours
+
+
+def loss_of(exchange: Exchange, model: Tensor) -> float:
+    """The loss on our data of another node's whole vector, with its buffers."""
+    context, replica = exchange.context, exchange.replica
     buffers = replica.buffers.clone()
     replica.buffers.copy_(model[len(context.w) :])
     replica.write()
     theirs = context.judge.balanced_loss(model[: len(context.w)])
     replica.buffers.copy_(buffers)
     replica.write()
-    return theirs <= ours
+    return theirs

@@ -96,7 +96,7 @@ class Exchange:
         sketches: dict[int, Tensor] = {}
         if rule.uses_sketches:
             with watch("sketch"):
-                outgoing = _once_each(self._sketch_of, {j: shown[j] for j in present})
+                outgoing = once_each(self._sketch_of, {j: shown[j] for j in present})
             yield self._small_step("sketch", outgoing, context.sketch.size, sketches)
             present = list(sketches)
 
@@ -108,7 +108,7 @@ class Exchange:
             offered = passed if self.config.reciprocal and sender.reciprocates else set(present)
             nothing = (0,) * len(self.codec.whole)
             asks = {j: (j in wanted, j in offered, *wanted.get(j, nothing)) for j in present}
-            outgoing = _once_each(context.w.new_tensor, asks, key=tuple)
+            outgoing = once_each(context.w.new_tensor, asks, key=tuple)
         requests: dict[int, Tensor] = {}
         yield self._small_step("request", outgoing, 2 + len(nothing), requests)
 
@@ -138,7 +138,7 @@ class Exchange:
             j: (request, self.sender.serve(j, shown[j].model, codec, request), buffers)
             for j, request in serve.items()
         }
-        outgoing = _once_each(
+        outgoing = once_each(
             lambda each: codec.encode(*each), served, key=lambda each: (each[0], id(each[1]))
         )
         sizes = {j: codec.nbytes(self._requests[j]) // codec.dtype.itemsize for j in pull}
@@ -255,7 +255,7 @@ class Exchange:
         } | ({"caught_up_from": self.caught_up_from} if self.caught_up_from else {})
 
 
-def _once_each(
+def once_each(
     make: Callable[[Any], Tensor], sources: dict[int, Any], key: Callable[[Any], Any] = id
 ) -> dict[int, Tensor]:
     """Neighbours that are shown the same thing share one tensor."""

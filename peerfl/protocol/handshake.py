@@ -45,6 +45,7 @@ def parameters_of(config: Config, rule: Rule, replica: Replica, topology: Topolo
     values = {name: getattr(config, name) for name in SETTINGS} | {
         "rule": Path(config.rule).name,  # a user's file may lie elsewhere on each host
         "horizon": config.decay_rounds,
+        "settle": f"auto, {config.settling_rounds}" if config.settle == "auto" else config.settle,
         "radius": "travel" if capabilities.caps_radius(rule, config) else "norm",
         "pull_budget": "set" if config.budget else "unset",  # each node may have its own
         "wire_bits": config.bits,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, TypeVar
 
-from peerfl.config import Config, settings
+from peerfl.config import Config, settings, settling
 from peerfl.report.page import short
 from peerfl.results.outcome import Outcome
 
@@ -65,7 +65,10 @@ def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, lis
 
 
 def varied(outcomes: list[Outcome]) -> list[str]:
-    keys = (key for key in Config.model_fields if key not in PLACED | settings.TRANSIENT)
+    hidden = PLACED | settings.TRANSIENT
+    if all(run.config.settle == settling.default(run.config.rule) for run in outcomes):
+        hidden |= {"settle"}  # which then comes with the rule
+    keys = (key for key in Config.model_fields if key not in hidden)
     return [key for key in keys if len({getattr(run.config, key) for run in outcomes}) > 1]
 
 

@@ -11,6 +11,7 @@ from peerfl.report.cast import Cast
 from peerfl.report.figures import embed, style
 from peerfl.report.history import History
 from peerfl.report.page import write_page
+from peerfl.results import agreement
 from peerfl.results.ending import Ending
 from peerfl.results.failures import failures
 from peerfl.results.folder import NodeFolder, attackers_are_known
@@ -51,6 +52,8 @@ def write_report(out: Path) -> Path:
         memberships={each.rank: kept for each in folders if (kept := read_membership(each))},
         settings=config.model_dump(mode="json", exclude=hidden, exclude_none=True),
         summary=summary,
+        holders=agreement.describe(summary, config, lambda ranks: ", ".join(map(cast.name, ranks))),
+        digests={rank: each["digest"] for each in summary["models"] for rank in each["nodes"]},
         history=history,
         charts=charts,
         drawings=drawings,

@@ -1,7 +1,6 @@
 """Whether a node that got through its rounds has a model to rely on, going by its records."""
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import Self
 
 from peerfl.config import Config
@@ -24,7 +23,7 @@ class Ending:
     @classmethod
     def of(cls, config: Config, folder: NodeFolder) -> Self:
         """The ending of the rounds that went into the folder's model."""
-        return cls(config, islice(folder.records(), folder.model_rounds))
+        return cls(config, folder.model_records())
 
     def add(self, record: Record) -> None:
         self._ever_undone |= record["diverged"]

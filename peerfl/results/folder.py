@@ -34,6 +34,7 @@ class NodeFolder:
         self.waiting = self.path / ".waiting"  # it is resumed, and no neighbour has linked yet
         self.frozen = self.path / ".frozen"  # set by the node's supervisor, for the others
         self._reopened = self.path / "reopened.json"  # the run has gone on beyond its model
+        self._model_records = self.path / "reopened.jsonl"  # the records of that model
         self._discarded = self.path / "model.discarded"
         self._lock = self.path / ".lock"
 
@@ -62,6 +63,19 @@ class NodeFolder:
         numbered = {int(done): path for done, path in found.items() if done.isdecimal()}
         return dict(sorted(numbered.items(), reverse=True))
 
+    def restart_of(self, stored: Config) -> int:
+        """The rounds that an extension of this run keeps: those of training, if it can."""
+        return stored.rounds if stored.rounds in self.checkpoints() else stored.total_rounds
+
+    def drop_checkpoints(self, after: int) -> None:
+        for done, path in self.checkpoints().items():
+            if done > after:
+                path.unlink(missing_ok=True)
+
+    def keep_records(self, count: int) -> None:
+        with self.rounds.open("ab") as file:
+            file.truncate(sum(map(len, islice(self.lines(), count))))
+
     @property
     def recorded_bytes(self) -> int:
         return self.rounds.stat().st_size if self.rounds.exists() else 0
@@ -74,21 +88,41 @@ class NodeFolder:
     @property
     def model_rounds(self) -> int:
         """The rounds after which the model was exported."""
+        return self._reopening("rounds")
+
+    @property
+    def extended_from(self) -> int:
+        """The first round of the extension that is to replace the model."""
+        return self._reopening("extended_from")
+
+    def _reopening(self, key: str) -> int:
         if not self._reopened.exists():
             return self.rounds_done()
         try:
-            return int(json.loads(self._reopened.read_bytes())["rounds"])
+            content = json.loads(self._reopened.read_bytes())
+            return int(content["rounds"] if key not in content else content[key])
         except (OSError, ValueError, LookupError, TypeError):
             raise InputError(f"{self._reopened} is damaged; restore it") from None
 
-    def reopen(self) -> None:
+    def model_records(self) -> Iterator[Record]:
+        """Those of the rounds that went into the model, which an extension may have replaced."""
+        if not (self._reopened.exists() and self._model_records.exists()):
+            return islice(self.records(), self.model_rounds)
+        lines = self._model_records.read_bytes().splitlines()
+        return (parse_record(line, i, self._model_records) for i, line in enumerate(lines))
+
+    def reopen(self, extended_from: int | None = None) -> None:
         """Makes a finished node unfinished. Its model stays until it has finished again."""
+        lines = list(self.lines())  # first, as a node cuts them only once it is unfinished
         if self.finished and self.model.exists():
-            content = {"format": FORMAT, "rounds": self.rounds_done()}
+            write_atomically(self._model_records, b"".join(lines).decode(errors="replace"))
+            content = {"format": FORMAT, "rounds": len(lines)}
+            content |= {} if extended_from is None else {"extended_from": extended_from}
             write_atomically(self._reopened, json.dumps(content) + "\n")
 
     def mark_exported(self) -> None:
         self._reopened.unlink(missing_ok=True)
+        self._model_records.unlink(missing_ok=True)
 
     def mark_stopped(self) -> None:
         if self.path.is_dir() and not (self.finished or self.error.exists()):
@@ -249,23 +283,38 @@ def prepare(config: Config, ranks: Iterable[int]) -> Path:
     out = (config.out or new_out()).absolute()
     for rank in ranks:
         make_directory(NodeFolder(out, rank).path)
+    extended = extended_run(config, out)
     save_settings(config, out)
+    if extended:  # now, so that the progress view starts from the right round
+        for folder in NodeFolder.all_in(out):
+            folder.keep_records(folder.restart_of(extended))
     return out
 
 
-def extended_nodes(config: Config, out: Path) -> list[NodeFolder]:
-    """The finished nodes to which these settings give more rounds."""
-    if not config.resume or (done := settings.load(out).total_rounds) >= config.total_rounds:
-        return []
-    finished = [folder for folder in NodeFolder.all_in(out) if folder.finished]
-    for folder in finished:
-        if done not in folder.checkpoints():
+def extended_run(config: Config, out: Path) -> Config | None:
+    """The stored settings, if these extend them. Refuses a run that cannot be extended."""
+    if not config.resume or not config.extends(stored := settings.load(out)):
+        return None
+    total = stored.total_rounds
+    for folder in NodeFolder.all_in(out):
+        checkpoints = folder.checkpoints()
+        if stored.rounds in checkpoints:
+            continue
+        if folder.finished and total not in checkpoints:
             raise InputError(f"{folder.path} has no checkpoint of its last round to extend")
-    return finished
+        is_short = stored.rounds < config.rounds <= total or config.total_rounds <= total
+        if is_short and max(checkpoints, default=0) > stored.rounds:
+            raise InputError(
+                f"{folder.path} has no checkpoint from before it settled, so those rounds count "
+                f"too; to train on, give --rounds above {total}"
+            )
+    return stored
 
 
 def save_settings(config: Config, out: Path) -> None:
-    """Stores the settings, and reopens the finished nodes that they extend."""
-    for folder in extended_nodes(config, out):
-        folder.reopen()
+    """Stores the settings. If they extend the run, its nodes go back to before they settled."""
+    if stored := extended_run(config, out):
+        for folder in NodeFolder.all_in(out):
+            folder.reopen(restart := folder.restart_of(stored))
+            folder.drop_checkpoints(after=restart)
     settings.save(config, out)

@@ -22,6 +22,14 @@ class Outcome:
         return self.summary.get("status", "failed" if self.error else "pending")
 
     @property
+    def is_done(self) -> bool:
+        """Whether it has its result. That nodes ended far apart is one, which no resume changes."""
+        summary = self.summary
+        if self.status == "degraded" and summary.get("far_apart"):
+            return not (summary["lost_nodes"] or summary["isolated_nodes"])
+        return self.status == "complete"
+
+    @property
     def error_rate(self) -> float | None:
         """The test error rate: 1 minus the honest accuracy."""
         accuracy = self.summary.get("honest_accuracy")

@@ -25,6 +25,18 @@ class RoundNews:
     metrics: dict[str, float | None]
 
 
+def describe_plan(config: Config) -> str:
+    settling = f" and {config.settling_rounds} to settle" if config.settling_rounds else ""
+    return f"{config.rounds} rounds{settling}"
+
+
+def describe_round(config: Config, done: int) -> str:
+    """Such as "round 3/10", or "settling 1/4"."""
+    if done <= config.rounds or not config.settling_rounds:
+        return f"round {done}/{config.rounds}"
+    return f"settling {done - config.rounds}/{config.settling_rounds}"
+
+
 class Follower:
     def __init__(self, config: Config, out: Path) -> None:
         self._attackers = config.attackers

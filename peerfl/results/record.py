@@ -15,6 +15,9 @@ from peerfl.errors import InputError
 STRICT = ConfigDict(strict=True, allow_inf_nan=False)
 SCORES = ("accuracy", "loss", "attack_success_rate")
 Rank = Annotated[int, Field(ge=0, lt=MAX_NODES)]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+POSITION_SIZE = 128  # numbers, which give a distance to within about 6%
+FARTHEST = 1000.0  # in travels; JSON has no infinity
 
 # What a record says of one neighbour. The keyword `class` rules out the class syntax.
 Entry = TypedDict(
@@ -31,6 +34,32 @@ Entry = TypedDict(
         "class": NotRequired[int],
     },
 )
+
+
+class Holder(TypedDict):
+    """What a neighbour said that it holds at the end."""
+
+    rank: Rank
+    digest: Digest
+    apart: float  # from our model, as a fraction of our travel
+
+
+class Agreement(TypedDict):
+    """The comparison that follows the last round's mix."""
+
+    digest: Digest
+    neighbours: list[Holder]
+    # A short sketch of the model, less that of the initial weights.
+    position: Annotated[list[float], Field(min_length=POSITION_SIZE, max_length=POSITION_SIZE)]
+    candidate: NotRequired[Rank]  # whose model it chose under `--settle auto`
+    refused: NotRequired[str]  # why it then kept its own
+
+
+def relative(distance: float, travel: float) -> float:
+    """A distance as a fraction of a travel, finite whatever they are."""
+    if distance < FARTHEST * travel:
+        return distance / travel
+    return FARTHEST if distance else 0.0
 
 
 @with_config(STRICT)
@@ -50,6 +79,7 @@ class Record(TypedDict):
     seconds: dict[str, float]  # by phase
     mixed: list[Rank]
     caught_up_from: NotRequired[list[Rank]]
+    agreement: NotRequired[Agreement]
     neighbours: dict[str, Entry]  # by rank, which JSON makes a string
 
 

@@ -2,7 +2,8 @@
 
 A checkpoint is written before its record and carries a copy of it. So after a crash the records
 are cut back, or completed, to exactly the rounds of the checkpoint: none doubled, none lost.
-The checkpoint before the newest is kept too.
+The checkpoint before the newest is kept too, and that of the last round of training, from which
+an extension goes on.
 """
 
 import json
@@ -18,12 +19,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from peerfl.config import Config
+from peerfl.config import Config, settings
 from peerfl.config.migrations import FORMAT, check_format
 from peerfl.errors import InputError, PeerflError
 from peerfl.results.ending import Ending
 from peerfl.results.failures import record_failure
-from peerfl.results.folder import NodeFolder, extended_nodes, make_directory
+from peerfl.results.folder import NodeFolder, extended_run, make_directory
 from peerfl.results.record import Record
 from peerfl.results.tensorboard import TensorBoard
 from peerfl.support.files import replacing
@@ -42,7 +43,8 @@ class NodeStore:
     def commit(self, record: Record, state: Callable[[], State] | None) -> None:
         line = json.dumps(record) + "\n"
         done, every = record["round"] + 1, self.config.checkpoint_every
-        if state and every and (done % every == 0 or done == self.config.total_rounds):
+        ends = (self.config.rounds, self.config.total_rounds)
+        if state and every and (done % every == 0 or done in ends):
             self._checkpoint(done, state(), line)
         self._append(line)
         if self._board:
@@ -53,7 +55,7 @@ class NodeStore:
         folder, metadata = self.folder, {"format": "pt", "peerfl_format": str(FORMAT)}
         earlier, replaces = folder.model_rounds, folder.model.exists() and not folder.finished
         # A run that went back to an earlier checkpoint adds no rounds, and is judged as a whole.
-        since = earlier if earlier < self.config.total_rounds else 0
+        since = folder.extended_from if folder.extended_from < self.config.total_rounds else 0
         replaces &= folder.rank not in self.config.attackers  # whose model nobody relies on
         if replaces and (flaw := Ending(self.config, folder.records(), since).flaw):
             self._write(aside := folder.path / "set-aside.safetensors", state, metadata)
@@ -74,6 +76,8 @@ class NodeStore:
                 safetensors.torch.save_file(state, partial, metadata)
             except safetensors.SafetensorError as error:
                 raise OSError(str(error)) from None
+            if path == self.folder.model:
+                _sort_metadata(partial)
 
     def keep_patterns(self, found: State) -> None:
         self._write(self.folder.patterns, found, {"format": str(FORMAT)})
@@ -101,8 +105,9 @@ class NodeStore:
         metadata = {"format": str(FORMAT), "record": line, "checksum": _checksum(state, line)}
         path = self.folder.path / f"checkpoint-{done}.safetensors"
         self._write(path, state, metadata)
-        for old in list(self.folder.checkpoints().values())[2:]:
-            old.unlink()
+        for rounds, old in list(self.folder.checkpoints().items())[2:]:
+            if rounds != self.config.rounds:
+                old.unlink()
 
     def latest(self, at_most: int | None = None) -> tuple[int, State, str]:
         """The newest sound checkpoint: its rounds, state and record. Changes nothing."""
@@ -124,16 +129,19 @@ class NodeStore:
             )
         return 0, {}, ""
 
-    def progress(self, extended: bool) -> int:
-        """The rounds that need not be done again. A finished node may have no checkpoint."""
-        done = self.latest()[0]
+    def progress(self, extended: Config | None) -> int:
+        """The rounds that need not be done again. A finished node may have no checkpoint.
+
+        `extended` has the stored settings, if ours extend them.
+        """
+        done = self.latest(self.folder.restart_of(extended) if extended else None)[0]
         is_final = self.folder.finished and self.folder.model.exists() and not extended
         return self.config.total_rounds if is_final else done
 
     def has_no_round_left(self) -> bool:
         """Whether the node is resumed after its last round."""
         config = self.config
-        extended = bool(extended_nodes(config, self.folder.path.parent))
+        extended = extended_run(config, self.folder.path.parent)
         return config.resume and self.progress(extended) == config.total_rounds
 
     def recover(self, at_most: int | None = None) -> None:
@@ -152,13 +160,23 @@ class NodeStore:
         folder = self.folder
         make_directory(folder.path)
         self._withdraw_summary()
-        later = [path for rounds, path in folder.checkpoints().items() if rounds > done]
-        for path in (*later, *folder.path.glob(".*.safetensors.*")):
+        folder.drop_checkpoints(after=done)
+        for path in folder.path.glob(".*.safetensors.*"):
             path.unlink()
-        if done < self.config.total_rounds:
-            folder.reopen()
-        with folder.rounds.open("ab") as file:
-            file.truncate(sum(map(len, islice(folder.lines(), records))))
+        if done < self.config.total_rounds and folder.finished:
+            is_extended = self.config.extends(settings.load(folder.path.parent))
+            folder.reopen(done if is_extended else None)
+        folder.keep_records(records)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes its keys in a random order, and equal models are to be equal files."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
 
 
 def _read(path: Path) -> tuple[State, str] | None:

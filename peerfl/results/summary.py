@@ -8,9 +8,10 @@ from typing import Any
 from peerfl.config import settings
 from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError
+from peerfl.results.agreement import holdings
 from peerfl.results.ending import Ending
 from peerfl.results.folder import NodeFolder, is_running
-from peerfl.results.record import Entry, Record, entries, scores
+from peerfl.results.record import Agreement, Entry, Record, entries, scores
 from peerfl.results.totals import Totals, mean, mean_metrics
 from peerfl.support.files import write_atomically
 
@@ -50,6 +51,7 @@ def summarise(out: Path) -> Summary:
     ]
     endings = {folder.rank: Ending(config) for folder in folders}
     last_figures: dict[int, Record] = {}
+    agreements: dict[int, Agreement] = {}
     honest = Totals()
     silent: set[int] = set()
     departed: set[int] = set()
@@ -66,8 +68,11 @@ def summarise(out: Path) -> Summary:
                 diverged.add(folder.rank)
             # A script that measures before it mixes has no figures of the rounds that settle.
             early = record.get("measured_before_mixing") and record["round"] == config.rounds - 1
-            if folder.rank in finished and (early or record["round"] == config.total_rounds - 1):
+            is_last = record["round"] == config.total_rounds - 1
+            if folder.rank in finished and (early or is_last):
                 last_figures.setdefault(folder.rank, record)
+            if folder.rank in finished and is_last and "agreement" in record:
+                agreements[folder.rank] = record["agreement"]
         absent = {j: entry["reason"] for j, entry in last.items() if entry["verdict"] == "absent"}
         silent |= {j for j in absent if absent[j] not in ("left", "revoked")}
         departed |= {j for j in absent if absent[j] == "left"}
@@ -80,13 +85,14 @@ def summarise(out: Path) -> Summary:
     overflowed = any(record["loss"] is None and not record["skipped"] for record in finals)
     isolated = sorted(rank for rank in finished if endings[rank].ended_alone)
     diverging = [endings[rank].diverged for rank in finished - attackers]
+    held = holdings(agreements, attackers)
     statuses = {  # the first that holds
         "running": running,
         "stopped": stopped,
         "left": left and not (finished or lost),
         "failed": all(endings[rank].always_alone for rank in finished),
         "diverged": diverging and all(diverging),
-        "degraded": lost or isolated or any(diverging),
+        "degraded": lost or isolated or any(diverging) or held["far_apart"],
         "complete": True,
     }
     seen = {folder.rank for folder in folders}
@@ -103,6 +109,7 @@ def summarise(out: Path) -> Summary:
         "left_nodes": sorted(left | (departed - seen)),
         "stopped_nodes": sorted(stopped),
         "diverged_nodes": sorted(diverged),
+        **held,
         "honest_accuracy": mean(final("accuracy")),
         "worst_honest_accuracy": min(final("accuracy"), default=None),
         "honest_loss": None if overflowed else mean(final("loss")),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from peerfl.results.progress import describe_round
 from peerfl.status.state import VERDICTS, Neighbour, NodeState, RunState
 from peerfl.support.text import printable
 
@@ -31,7 +32,7 @@ def label(each: NodeState | Neighbour) -> str:
 
 def facts(run: RunState, node: NodeState) -> list[str]:
     rounds, done, skipped = run.config.total_rounds, node.tail.done, node.totals.skipped
-    found = [f"round {done}/{rounds}" + (f" ({skipped} skipped)" if skipped else "")]
+    found = [describe_round(run.config, done) + (f" ({skipped} skipped)" if skipped else "")]
     if node.rank in run.config.attackers:
         found.append("an attacker")
     if latest := node.latest:

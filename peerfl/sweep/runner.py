@@ -26,7 +26,7 @@ def run_sweep(
     """Runs a grid, and writes its table however that ends. `on_start` gets the cells to do."""
     folder = SweepFolder(grid.out)
     with folder.claim(grid.cells):
-        todo = [cell for cell in grid.cells if folder.outcome(cell).status != "complete"]
+        todo = [cell for cell in grid.cells if not folder.outcome(cell).is_done]
         _load_shared_data(todo)
         on_start(todo)
         widest = max((_processes(grid, c) * (c.config.threads or 1) for c in todo), default=1)
@@ -36,7 +36,7 @@ def run_sweep(
             with closing(work_through(requests, jobs)) as ended:
                 for cell, error in ended:
                     outcome = folder.record(cell, error)
-                    if outcome.status == "complete" and not grid.keep_models:
+                    if outcome.is_done and not grid.keep_models:
                         for node in NodeFolder.all_in(folder.run(cell)):
                             node.discard_weights()
                     on_outcome(outcome)

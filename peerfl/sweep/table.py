@@ -11,7 +11,7 @@ from peerfl.support.files import write_atomically
 
 MEASURES = (
     *("honest_accuracy", "worst_honest_accuracy", "honest_loss", "attack_success_rate"),
-    *("byzantine_accepted_rate", "honest_accepted_rate"),
+    *("byzantine_accepted_rate", "honest_accepted_rate", "apart", "far_apart"),
     *("bytes_sent", "bytes_received", "bytes_full"),
 )
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

@@ -81,7 +81,7 @@ def test_an_extended_run_is_the_longer_run_with_the_same_horizon(tmp_path, optio
     ("first", "then", "message"),
     [
         ({}, {"rounds": 2}, "has --rounds 3, not 2"),
-        ({"settle": 2}, {"rounds": 4}, "--rounds above 5"),
+        ({"settle": 2, "checkpoint_every": 0}, {"rounds": 4}, "no checkpoint"),
         ({"settle": 2}, {"settle": 1}, "has --settle 2, not 1"),
         ({"checkpoint_every": 0}, {"rounds": 4}, "no checkpoint"),
     ],

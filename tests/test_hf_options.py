@@ -173,7 +173,7 @@ def test_a_trainer_that_failed_resumes_and_takes_all_its_steps(trained, rank):
 def test_trainers_agree_on_one_model_also_after_an_extension(trained):
     folder = trained[0] / "agreed"
     torch.testing.assert_close(_weights(folder, 0, 12), _weights(folder, 1, 12), atol=0, rtol=0)
-    assert ["agreement" in each for each in records(folder / "out", 0)] == [False] * 6 + [True]
+    assert ["agreement" in each for each in records(folder / "out", 0)] == [False] * 10 + [True]
     assert [each["nodes"] for each in summary(folder / "out")["models"]] == [[0, 1]]
 
 

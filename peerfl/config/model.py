@@ -248,8 +248,8 @@ class Config(JobOptions):
     def settling_rounds(self) -> int:
         if self.settle != "auto":
             return self.settle
-        shares = bool(self.budget)
-        return settling.rounds(self.topology, self.nodes, shares) if self._mixes else 0
+        rounds = settling.rounds(self.rule, self.topology, self.nodes, bool(self.budget))
+        return rounds if self._mixes else 0
 
     @property
     def total_rounds(self) -> int:

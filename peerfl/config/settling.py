@@ -7,7 +7,7 @@ say `auto`, so changing a number here changes what they mean.
 from typing import Any
 
 MOST_GIVEN = 10**6
-ON_FULL, ON_OTHERS, MOST_ON_A_RING = 4, 8, 64
+ON_FULL, ON_OTHERS, ON_SHARES, MOST = 4, 8, 12, 64
 
 
 def default(rule: str) -> int | str:
@@ -23,8 +23,10 @@ def parse(value: Any) -> int | str:
     return int(text)
 
 
-def rounds(topology: str, nodes: int, pulls_shares: bool) -> int:
+def rounds(rule: str, topology: str, nodes: int, pulls_shares: bool) -> int:
     """`nodes` counts only on a ring, which no member can join."""
+    count = ON_SHARES if pulls_shares else ON_FULL if topology.lower() == "full" else ON_OTHERS
     if topology.lower() == "ring":  # its mixing time grows with the square of its length
-        return min(max(nodes**2 // 3, ON_OTHERS), MOST_ON_A_RING)
-    return ON_FULL if topology.lower() == "full" and not pulls_shares else ON_OTHERS
+        count = max(count, nodes**2 // 3)
+    # Most other rules keep half of a node's own model in each mix.
+    return min(count if rule == "peerguard" else 2 * count, MOST)

@@ -83,10 +83,11 @@ def test_the_guide_takes_three_sites_to_an_exported_model(bench):
     merged = homes["alpha"] / "runs/all"
     assert yaml.safe_load((merged / "config.yaml").read_text())["rule"] == "peerguard"
     assert (summary(merged)["status"], summary(merged)["nodes_seen"]) == ("complete", [0, 1, 2])
+    assert [model["nodes"] for model in summary(merged)["models"]] == [[0, 1, 2]]
     for rank in range(3):
         rounds = records(merged, rank)
         verdicts = [entry["verdict"] for each in rounds for entry in each["neighbours"].values()]
-        assert len(verdicts) == 2 * 12 and "absent" not in verdicts
+        assert len(verdicts) == 2 * 14 and "absent" not in verdicts
         assert {j for each in rounds for j in each["mixed"]} == {0, 1, 2} - {rank}
     truth, answers = (read_csv(homes["gamma"] / name) for name in ("new.csv", "predictions.csv"))
     right = [a["risk"] == b["prediction"] for a, b in zip(truth, answers, strict=True)]

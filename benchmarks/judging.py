@@ -20,6 +20,7 @@ def measure(setup: Setup) -> Result:
     with tempfile.TemporaryDirectory(prefix="peerfl-benchmark-") as folder:
         reviews = _write_reviews(Path(folder, "reviews.csv"), rows=setup.pick(4000, 200))
         job = {"model": MODEL, "dataset": reviews, "target": "mood", "rule": "peerguard"}
+        job |= {"settle": 0}
         size = {"nodes": NODES, "rounds": 1, "local_steps": steps, "checkpoint_every": 0}
         records = simulate(job | size | {"threads": 1, "device": setup.device}).honest_records
     # The costliest case: a neighbour that is trusted is tried twice.

@@ -96,8 +96,11 @@ def _scenarios(rank, options):
     trainer.train(resume_from_checkpoint=True)
 
     for steps, start in ((8, None), (12, True)):
-        trainer, _ = make("agreed", {"settle": "auto", "alpha": 0.7}, max_steps=steps, save_steps=4)
+        agreeing = {"settle": "auto", "alpha": 0.7}
+        trainer, callback = make("agreed", agreeing, **by_steps | {"max_steps": steps})
         trainer.train(resume_from_checkpoint=start)
+    (last,) = callback.records
+    assert (last["round"], last["loss"]) == (2, _loss(trainer.model.state_dict(), rank))
 
     trainer, callback = make("again", kind=Hungry, max_steps=16, save_steps=4)
     trainer.model.patience = 13

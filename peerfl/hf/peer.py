@@ -2,7 +2,7 @@
 
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
@@ -18,7 +18,9 @@ from peerfl.peer import Options, Peer
 from peerfl.protocol.exchange import Exchange
 from peerfl.results.entry import store_resumed_settings
 from peerfl.results.folder import NodeFolder
-from peerfl.results.record import Record, make_record
+from peerfl.results.record import SCORES, Record, make_record
+
+OF_THE_FINAL_MODEL = (*SCORES, "metrics", "agreement")
 
 
 class TrainerPeer(Peer):
@@ -36,6 +38,7 @@ class TrainerPeer(Peer):
         """It adds to `records`. `resumed` is the number of rounds in the Trainer's checkpoint."""
         self.model, self._records, self._resumed = model, records, resumed
         self._unrecorded: Exchange | None = None
+        self._before_settling: Record | None = None  # the last round of training
         self._measured: dict[str, float | None] = {}  # since that exchange
         super().__init__(model, file, **options)
 
@@ -107,7 +110,8 @@ class TrainerPeer(Peer):
         """Mixes. After the last round of training it also goes through the rounds of `settle`."""
         exchange = self._exchange()
         while self.config.rounds <= self.round + 1 < self.config.total_rounds:
-            self._records.append(self._commit(exchange, {}))
+            record = self._commit(exchange, {})
+            self._before_settling = self._before_settling or record
             while self._skip_if_behind():
                 pass
             exchange = self._exchange()
@@ -123,7 +127,11 @@ class TrainerPeer(Peer):
         """Writes the record of the last exchange. Returns whether that was still to do."""
         exchange, self._unrecorded = self._unrecorded, None
         if exchange:
-            self._records.append(self._commit(exchange, self._measured))
+            record = self._commit(exchange, self._measured)
+            if self._before_settling:  # the script sees one record for each round of training
+                final = {key: value for key, value in record.items() if key in OF_THE_FINAL_MODEL}
+                record = cast(Record, {**self._before_settling, **final})
+            self._records.append(record)
         return exchange is not None
 
     def state(self) -> dict[str, Tensor]:

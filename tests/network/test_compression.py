@@ -47,6 +47,7 @@ def test_grpc(bench, monkeypatch):
 
 def test_batches(bench):
     options = MLP | {"compress": True, "wire_bits": 3, "topology": "er:0.7"}
+    options |= {"settle": "auto", "attack": "bait", "byzantine": 0.25}
     config = peerfl.Config(**options, nodes=4, out=bench.out)
     prepare(config, range(4))
     for rank in range(4):
@@ -95,5 +96,5 @@ def test_lora_adapters_draw_together_in_a_sixteenth_of_the_bytes(tmp_path):
     result = peerfl.simulate(**options, settle=4, compress=True, threads=1, out=tmp_path / "out")
     gaps = [record["neighbours"]["1"]["distance"] for record in result.records(0)]
     assert 0 < gaps[-1] < gaps[0] / 10
-    sketches = 2 * 5 * 4000
+    sketches = 2 * (5 * 4000 + 4032)  # the last comes with a digest
     assert result.summary["bytes_received"] - sketches < result.summary["bytes_full"] / 15.5

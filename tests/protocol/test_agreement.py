@@ -13,7 +13,7 @@ from peerfl import Attack, Config, InputError, Shown
 from peerfl.config import settings
 from peerfl.jobs import make_job
 from peerfl.results.summary import summarise
-from tests.support.harness import flags, outcome, records, summary
+from tests.support.harness import PEERFL, flags, outcome, records, summary
 from tests.support.rig import Network, cluster, length, plug, simulate
 from tests.support.sites import Members
 from tests.support.tables import command
@@ -304,3 +304,12 @@ def test_real_sites_agree_and_extend(bench, channel):
     whole = peerfl.simulate(out=bench.folder / "whole", **job | {"rounds": 3}, horizon=2, alpha=0.7)
     assert files(bench.out, 2) == files(whole.out, 2)
     assert summary(bench.out)["models"] == whole.summary["models"]
+
+
+def test_run_extends_a_settled_run_and_shows_its_new_rounds(bench):
+    job = SMALL | AUTO | {"nodes": 2, "alpha": 0.7}
+    peerfl.simulate(out=bench.out, **job)
+    printed = bench.run([*PEERFL, "run", *flags(out=bench.out, resume=True, rounds=3)])
+    assert "round 3/3" in printed and "One model" in printed
+    whole = peerfl.simulate(out=bench.folder / "whole", **job | {"rounds": 3}, horizon=2)
+    assert outcome(bench.out, 2) == outcome(whole.out, 2)

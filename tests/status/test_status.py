@@ -118,7 +118,9 @@ def test_it_follows_new_records_and_a_resume_that_takes_some_back(site):
 
 
 def test_trust_is_the_rules_own_and_the_bytes_add_up(tmp_path):
-    result = peerfl.simulate(**ATTACKED, rule="peerguard", attack="gaussian", out=tmp_path)
+    result = peerfl.simulate(
+        **ATTACKED, rule="peerguard", attack="gaussian", settle=0, out=tmp_path
+    )
     found = samples(tmp_path)
     for rank in range(4):
         kept = load_file(tmp_path / f"node-{rank}/checkpoint-4.safetensors")["rule/trust"].tolist()

@@ -10,6 +10,7 @@ from peerfl.defense import capabilities
 from peerfl.defense.backdoor.filter import BackdoorFilter
 from peerfl.defense.backdoor.guard import AntiBackdoor
 from peerfl.defense.base import Rule
+from peerfl.defense.momentum import OuterMomentum
 from peerfl.defense.nearest import NearestMixing
 from peerfl.defense.wrapper import Wrapper
 from peerfl.errors import InputError
@@ -70,6 +71,8 @@ def make_defence(rule: Rule, guard: AntiBackdoor | None, watch: Stopwatch) -> Ru
         defence = NearestMixing(defence)
     if guard:
         defence = BackdoorFilter(defence, guard, watch)
+    if rule.config.outer_momentum:
+        defence = OuterMomentum(defence)
     return defence
 
 

@@ -20,6 +20,7 @@ from peerfl.defense.base import TrainingStats
 from peerfl.errors import InputError
 from peerfl.launch import joining
 from peerfl.learning.evaluation import as_numbers
+from peerfl.learning.judge import Trial
 from peerfl.learning.optimizers import LearningRateSum
 from peerfl.learning.replica import Replica
 from peerfl.learning.triggered import TriggeredModel
@@ -38,7 +39,7 @@ from peerfl.support import signals
 from peerfl.support.environment import local_nodes
 
 log = logging.getLogger("peerfl")
-Score = Callable[[nn.Module], float | Tensor]
+Score = Callable[[nn.Module], float | Tensor]  # one loss, or one for each example
 Options = dict[str, Any]
 
 
@@ -70,6 +71,8 @@ class Peer:
         **options: Any,
     ) -> None:
         options = {"device": machine.device_of(model)} | options
+        # No momentum, since it was never measured with the script's own training.
+        self._defaults: Options = {"outer_momentum": 0.0} | ({"rule": "peerguard"} if score else {})
         self.config = self._gather(Path(config) if config else None, options)
         self._check(score, samples)
         may_cap = self.config.init == "shared" and "radius" in make_rule(self.config).honours
@@ -109,13 +112,15 @@ class Peer:
 
     def _gather(self, file: Path | None, options: Options) -> Config:
         """A member's unfinished run is continued, since its script is started again as it is."""
-        config = joining.gather(file, options, for_script=True)
+        config = joining.gather(file, options, for_script=True, **self._defaults)
         if config.restarts or (config.resume and not config.members):
             raise InputError("a Peer cannot resume or restart a training loop that it doesn't own")
         if config.members and config.out and config.rank is not None:
             folder = NodeFolder(config.out, config.rank)
             if folder.recorded_bytes and not folder.finished:
-                return joining.gather(file, {"resume": True} | options, for_script=True)
+                return joining.gather(
+                    file, {"resume": True} | options, for_script=True, **self._defaults
+                )
         return config
 
     def _check(self, score: Score | None, samples: int | None) -> None:
@@ -257,17 +262,24 @@ class Peer:
 class _ScoreJudge:
     """Stands in for the node's data, of which a Peer has only the user's score."""
 
+    unit: float | None = None
+
     def __init__(self, replica: Replica, score: Score | None) -> None:
         self._replica, self._score = replica, score
 
     def begin(self, round: int) -> None:
         """The script chooses the samples."""
 
-    def batch_loss(self, parameters: Tensor) -> float:
+    @torch.no_grad()
+    def trial(self, parameters: Tensor) -> Trial:
         if self._score is None:
             raise InputError("trying a model needs Peer(score=...), its loss on local data")
         with self._replica.trying(parameters):
-            return float(self._score(self._replica.module))
+            losses = self._score(self._replica.module)
+        return Trial(torch.as_tensor(losses, dtype=torch.float64, device="cpu").flatten())
+
+    def batch_loss(self, parameters: Tensor) -> float:
+        return float(self.trial(parameters).losses.mean())
 
     balanced_loss = batch_loss
 

@@ -4,18 +4,22 @@ The lure is the honest mean, which helps a node more than any one neighbour's mo
 is the honest nodes' last step in reverse, which undoes learning but costs little loss at once.
 """
 
+import math
+from statistics import fmean
+
 import torch
 from torch import Tensor
 
 from peerfl.attacks.base import Attack, View
 from peerfl.defense.base import MAX_RATIO, TrainingStats
-from peerfl.defense.line_search import REACH, LineSearch, without_rescaling
-from peerfl.defense.rules.peerguard import is_early
+from peerfl.defense.rules.peerguard import MOST_STEPS, TOLERANCE, TOLERANCE_OF_PROGRESS
 from peerfl.defense.travel import MULTIPLE
+from peerfl.defense.trials import Trials
 from peerfl.defense.update import Dense
 from peerfl.defense.vectors import distance, norm, with_length
 
-MOST_HARM = 4.0  # in the victim's steps; beyond this, clipping leaves little of the lure
+MOST_HARM = 2.0  # in the victim's steps; beyond this, clipping leaves little of the lure
+INSIGNIFICANT = -1.0  # a score like that of an honest neighbour with other data
 BISECTIONS = 5
 OVERSTATED = 1e9
 
@@ -46,7 +50,7 @@ class Sleeper(Lure):
 
 
 class Sidestep(Attack):
-    """Keeps the harm at right angles to the victim's slope, so as not to lose in slope rank.
+    """Keeps the harm at right angles to the victim's slope, where no first-order test sees it.
 
     The victim's own step and the gradient on our data are the best guesses at that slope.
     """
@@ -55,7 +59,7 @@ class Sidestep(Attack):
 
     def aim(self, view: View, victim: int) -> Tensor:
         model, start = view.model_of(victim), _start_of(view, victim)
-        harm = _orthogonal_harm(model, _directions(view, victim))
+        harm = _orthogonal_harm(_directions(view, victim))
         return view.honest.mean.add(harm, alpha=self.scale * distance(model, start))
 
 
@@ -65,8 +69,8 @@ def _directions(view: View, victim: int) -> list[Tensor]:
     return [view.model_of(victim) - start, view.data.gradient(start), -view.honest.step]
 
 
-def _orthogonal_harm(model: Tensor, directions: list[Tensor]) -> Tensor:
-    *slopes, harm = (without_rescaling(with_length(each, 1), model) for each in directions)
+def _orthogonal_harm(directions: list[Tensor]) -> Tensor:
+    *slopes, harm = (with_length(each, 1) for each in directions)
     basis = torch.linalg.qr(torch.stack(slopes, dim=1)).Q
     return harm.sub_(basis @ (harm @ basis))
 
@@ -86,53 +90,84 @@ class Splinter(Sidestep):
     def aim(self, view: View, victim: int) -> Tensor:
         model, start = view.model_of(victim), _start_of(view, victim)
         self._directions[victim] = directions = _directions(view, victim)
-        harm = with_length(_orthogonal_harm(model, directions), distance(model, start))
+        harm = with_length(_orthogonal_harm(directions), distance(model, start))
         return view.honest.mean.add(harm, alpha=self.scale)
 
     def aim_share(self, view: View, victim: int, asked: Tensor) -> Tensor:
         directions = [each * asked for each in self._directions.pop(victim)]
-        harm = _orthogonal_harm(view.model_of(victim) * asked, directions)
+        harm = _orthogonal_harm(directions)
         return view.honest.mean.add(with_length(harm, norm(directions[0])), alpha=self.scale)
 
 
 class Search(Attack):
-    """Runs the victim's test of gain on our own data, and bisects for the most harm that passes.
+    """Runs the victim's trial on our own data, and bisects for the most harm that is insignificant.
 
     It sends `scale` times that harm: less earns more weight, and more may pass on other data.
     """
 
     def aim(self, view: View, victim: int) -> Tensor:
-        search = LineSearch(view.model_of(victim), _start_of(view, victim), view.own.judge)
-        harm = with_length(-view.honest.step, search.step_length)
-        passes = _most_that_passes(view, search, harm, MOST_HARM, BISECTIONS)
-        return view.honest.mean.add(harm, alpha=self.scale * passes)
+        harm = _most_that_passes(view, victim, -view.honest.step, MOST_HARM, BISECTIONS)
+        return view.honest.mean.add(harm, alpha=self.scale)
 
 
 def _most_that_passes(
-    view: View,
-    search: LineSearch,
-    harm: Tensor,
-    fails: float,
-    bisections: int,
-    step_ratio: float = 1.0,
-) -> float:
-    """The greatest multiple of `harm` with which the lure still gains on our data."""
-    baseline, passes = search.strict_baseline if is_early(view.own) else search.baseline(), 0.0
-    for _ in range(bisections):
+    view: View, victim: int, direction: Tensor, steps: float, bisections: int
+) -> Tensor:
+    """The longest harm, of up to so many of the victim's steps, that the lure still hides."""
+    judge, passes, fails = view.own.judge, 0.0, steps
+    trials = Trials(view.model_of(victim), _start_of(view, victim), judge)
+    tolerance = TOLERANCE * judge.unit if judge.unit else TOLERANCE_OF_PROGRESS * trials.own_gain
+    harm = with_length(direction, trials.step_length)
+    for _ in range(bisections if trials.step_length else 0):
         middle = (passes + fails) / 2
-        update = Dense(search.w, view.honest.mean.add(harm, alpha=middle))
-        if search.probe(search.offset(update, step_ratio), baseline) > 0:
+        step = trials.step_of(Dense(trials.w, view.honest.mean.add(harm, alpha=middle)), math.inf)
+        if trials.examine(step, tolerance, trials.step_length).score > INSIGNIFICANT:
             passes = middle
         else:
             fails = middle
-    return passes
+    return harm.mul_(passes)
+
+
+class Padded(Attack):
+    """Pads `scale` steps of harm with a step of noise, which widens the trial's standard error.
+
+    Each attacker's noise is its own, so it averages out in the mix, and the harm does not.
+    """
+
+    default_scale = 0.5
+
+    def craft(self, view: View) -> Tensor:
+        harm = with_length(-view.honest.step, self.scale)
+        self._padded = harm.add_(with_length(view.noise(), 1))
+        return view.own.w
+
+    def aim(self, view: View, victim: int) -> Tensor:
+        step = distance(view.model_of(victim), _start_of(view, victim))
+        return view.honest.mean.add(self._padded, alpha=step)
+
+
+class Unsettle(Attack):
+    """Earns trust with the lure alone, and climbs the loss once no training is left to undo that.
+
+    The harm is `scale` times as long as the honest nodes' steps, from the last round of training.
+    """
+
+    def craft(self, view: View) -> Tensor:
+        own, honest = view.own, view.honest
+        if not own.settling:
+            steps = [distance(honest.models[j], _start_of(view, j)) for j in honest.models]
+            self.memory["step"] = torch.tensor(fmean(steps), device="cpu")
+        if own.round < self.config.rounds - 1:
+            return honest.mean
+        length = self.scale * float(self.memory.get("step", 0.0))
+        return honest.mean + with_length(view.data.gradient(honest.mean), length)
 
 
 class Overstate(Attack):
     """States a huge effort and size of data, and fills the room that this wins with harm.
 
-    The harm is `sidestep`'s. It is `scale` times the most that passes peerguard's test of gain
-    within its widened clip, or under another rule `scale` times the widened radius.
+    The harm is `sidestep`'s. It is `scale` times the widened radius, or under peerguard `scale`
+    times the most that passes a trial within the widest clip.
     """
 
     default_scale = 0.5
@@ -141,13 +176,10 @@ class Overstate(Attack):
         return TrainingStats(effort=OVERSTATED, samples=OVERSTATED)
 
     def aim(self, view: View, victim: int) -> Tensor:
-        model, start = view.model_of(victim), _start_of(view, victim)
-        step = distance(model, start)
-        harm = _orthogonal_harm(model, _directions(view, victim))
+        step = distance(view.model_of(victim), _start_of(view, victim))
+        harm = _orthogonal_harm(_directions(view, victim))
         if self.config.rule == "peerguard":
-            search, harm = LineSearch(model, start, view.own.judge), with_length(harm, step)
-            most = REACH * MAX_RATIO  # 15 times `search`'s range, hence four more bisections
-            harm *= _most_that_passes(view, search, harm, most, BISECTIONS + 4, MAX_RATIO)
+            harm = _most_that_passes(view, victim, harm, MOST_STEPS, BISECTIONS + 4)
         else:
             harm = with_length(harm, min(MULTIPLE * MAX_RATIO * step, view.radius_of(victim)))
         return view.honest.mean.add(harm, alpha=self.scale)

@@ -10,6 +10,7 @@ class DatasetSpec:
     classes: int
     model: str
     has_users: bool = False
+    equal_classes: bool = False  # over the whole dataset, to within a fifth
     backdoor_target: int = 0
     patch_side: int = 4  # of the backdoor's trigger
     # Of pixels in [0, 1]. Fixed rather than measured, so that hosts with different data agree.
@@ -22,9 +23,11 @@ class DatasetSpec:
 
 
 DATASETS = {
-    "demo": DatasetSpec((1, 28, 28), 10, "tiny", mean=0.286, std=0.353),
-    "mnist": DatasetSpec((1, 28, 28), 10, "tiny", mean=0.131, std=0.308),
-    "fashion-mnist": DatasetSpec((1, 28, 28), 10, "tiny", mean=0.286, std=0.353),
+    "demo": DatasetSpec((1, 28, 28), 10, "tiny", equal_classes=True, mean=0.286, std=0.353),
+    "mnist": DatasetSpec((1, 28, 28), 10, "tiny", equal_classes=True, mean=0.131, std=0.308),
+    "fashion-mnist": DatasetSpec(
+        (1, 28, 28), 10, "tiny", equal_classes=True, mean=0.286, std=0.353
+    ),
     "emnist": DatasetSpec((1, 28, 28), 62, "baseline", mean=0.174, std=0.332),
     "femnist": DatasetSpec((1, 28, 28), 62, "baseline", has_users=True, mean=0.04, std=0.167),
     "celeba": DatasetSpec((3, 84, 84), 2, "celeba", has_users=True, patch_side=8),

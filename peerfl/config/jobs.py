@@ -151,10 +151,23 @@ def form_of(dataset: str) -> DataForm | None:
 def job_defaults(config: JobOptions) -> dict[str, Any]:
     """What replaces the options' own defaults, which suit the built-in datasets."""
     sgd = "optimizer" in config.model_fields_set and config.optimizer == "sgd"
+    rule = {"rule": "peerguard"} if config.members or config.form is not BUILT_IN else {}
     if config.pretrained:
         lr = 1e-3 if sgd else 5e-4 if config.lora else 1e-4
-        return {"optimizer": "adamw", "lr": lr, "weight_decay": 0.01, "batch_size": 16}
-    return {**config.form.defaults, **(config.form.sgd_defaults if sgd else {})}
+        return rule | {"optimizer": "adamw", "lr": lr, "weight_decay": 0.01, "batch_size": 16}
+    return {**rule, **config.form.defaults, **(config.form.sgd_defaults if sgd else {})}
+
+
+def rule_defaults(config: JobOptions) -> dict[str, Any]:
+    """What `peerguard` turns on, for the jobs on which that was measured to be safe."""
+    if config.rule != "peerguard":
+        return {}
+    defaults: dict[str, Any] = {"settle": "auto"}
+    if not is_reference(config.model or "") and not config.pretrained:
+        defaults["outer_momentum"] = 0.5
+        spec = DATASETS.get(config.dataset)
+        defaults["logit_adjustment"] = bool(spec and spec.equal_classes and config.loss == "auto")
+    return defaults
 
 
 def job_conflicts(config: JobOptions) -> Conflicts:

@@ -9,7 +9,15 @@ from pydantic import ConfigDict, PrivateAttr, ValidationInfo, field_validator, m
 
 from peerfl.config import scopes, settling
 from peerfl.config.datasets import DATASETS
-from peerfl.config.jobs import FILE_KINDS, HUB, JobOptions, form_of, job_conflicts, job_defaults
+from peerfl.config.jobs import (
+    FILE_KINDS,
+    HUB,
+    JobOptions,
+    form_of,
+    job_conflicts,
+    job_defaults,
+    rule_defaults,
+)
 from peerfl.config.names import ATTACKS, LOSSES, MODELS, OPTIMIZERS, RULES
 from peerfl.config.options import in_scope
 from peerfl.config.triggers import known_place, trigger_conflicts
@@ -113,17 +121,12 @@ class Config(JobOptions):
     @model_validator(mode="after")
     def _defaults_of_the_job(self) -> Self:
         # They stay unset, so that a Config made from this one's options gets its own.
-        defaults = job_defaults(self) | ({"rule": "peerguard"} if self.members else {})
-        self.__dict__.update(
-            {key: defaults[key] for key in defaults.keys() - self.model_fields_set}
-        )
+        self._fill(job_defaults(self))
+        self._fill(rule_defaults(self))
         return self
 
-    @model_validator(mode="after")
-    def _default_of_the_rule(self) -> Self:
-        if "settle" not in self.model_fields_set and (settle := settling.default(self.rule)):
-            self.__dict__["settle"] = settle
-        return self
+    def _fill(self, defaults: dict[str, Any]) -> None:
+        self.__dict__.update({k: defaults[k] for k in defaults.keys() - self.model_fields_set})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -249,7 +252,7 @@ class Config(JobOptions):
         if self.settle != "auto":
             return self.settle
         rounds = settling.rounds(self.rule, self.topology, self.nodes, bool(self.budget))
-        return rounds if self._mixes else 0
+        return rounds if self.mixes else 0
 
     @property
     def total_rounds(self) -> int:
@@ -257,15 +260,15 @@ class Config(JobOptions):
 
     @property
     def adopts_one_model(self) -> bool:
-        return self.settle == "auto" and self._mixes
+        return self.settle == "auto" and self.mixes
 
     @property
     def compares_models(self) -> bool:
         """Whether neighbours tell each other what they hold after the last round."""
-        return (self.settle != 0 or self.rule == "peerguard") and self._mixes
+        return (self.settle != 0 or self.rule == "peerguard") and self.mixes
 
     @property
-    def _mixes(self) -> bool:
+    def mixes(self) -> bool:
         """A lone member may yet be joined."""
         return self.rule != "local" and (self.nodes > 1 or bool(self.members))
 

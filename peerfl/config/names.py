@@ -59,6 +59,8 @@ ATTACKS = {
     "ascent": "peerfl.attacks.targeted:Ascent",
     "lure": "peerfl.attacks.adaptive:Lure",
     "search": "peerfl.attacks.adaptive:Search",
+    "padded": "peerfl.attacks.adaptive:Padded",
+    "unsettle": "peerfl.attacks.adaptive:Unsettle",
     "sidestep": "peerfl.attacks.adaptive:Sidestep",
     "splinter": "peerfl.attacks.adaptive:Splinter",
     "sleeper": "peerfl.attacks.adaptive:Sleeper",

@@ -90,6 +90,9 @@ class Training(BaseModel):
     schedule: Literal["constant", "linear", "cosine"] = option(
         "constant", "How the learning rate decays."
     )
+    logit_adjustment: bool = option(
+        False, "Train for equal classes, whatever a site's shares; on where they are known to be."
+    )
     clip_grad: float | None = option(None, "The greatest norm of a gradient.", gt=0)
     personal: tuple[str, ...] = option(
         (), "Tensors whose names match stay local; may be repeated.", LIST, SCRIPT
@@ -114,7 +117,7 @@ class Training(BaseModel):
 
 class Defence(BaseModel):
     rule: str = option(
-        "sketchguard", "The defence; peerguard with --members.", HANDSHAKE, SHARED, CODE
+        "sketchguard", "The defence; peerguard on your own data.", HANDSHAKE, SHARED, CODE
     )
     radius: Literal["auto", "norm", "travel"] = option(
         "auto",
@@ -129,6 +132,9 @@ class Defence(BaseModel):
     )
     kappa: float = option(1.0, "How fast the radius shrinks.", HANDSHAKE, SHARED, ge=0)
     alpha: float = option(0.5, "Weight of our own model in the mix.", HANDSHAKE, SHARED, ge=0, le=1)
+    outer_momentum: float = option(
+        0.0, "Momentum on a round's whole move; 0.5 for peerguard on built-in models.", ge=0, lt=1
+    )
     sketch_size: int = option(1000, "Numbers in a sketch, k.", HANDSHAKE, SHARED, ge=1, le=10**7)
     hash_seed: int = option(42, "Seed of the sketch's tables.", HANDSHAKE, SHARED, ge=0)
     verify: Literal["full", "sketch"] = option("full", "Check true distance, or only re-sketch.")

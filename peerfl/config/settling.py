@@ -7,11 +7,7 @@ say `auto`, so changing a number here changes what they mean.
 from typing import Any
 
 MOST_GIVEN = 10**6
-ON_FULL, ON_OTHERS, ON_SHARES, MOST = 4, 8, 12, 64
-
-
-def default(rule: str) -> int | str:
-    return "auto" if rule == "peerguard" else 0
+ON_FULL, ON_OTHERS, ON_SHARES, MOST = 6, 8, 12, 64
 
 
 def parse(value: Any) -> int | str:

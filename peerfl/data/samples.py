@@ -28,6 +28,17 @@ class Samples(Protocol):
 Shard = tuple[Samples, Samples]  # a node's (train, test)
 
 
+class Subset:
+    def __init__(self, samples: Samples, indices: np.ndarray) -> None:
+        self.samples, self.indices = samples, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        return self.samples.batch(self.indices[indices])
+
+
 class Fields(dict[str, Any]):
     """The inputs of examples that are mappings: all their fields but the target."""
 

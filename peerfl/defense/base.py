@@ -22,6 +22,7 @@ from peerfl.defense.sketch import CountSketch
 from peerfl.defense.update import Sparse, Update, add_mean
 from peerfl.defense.vectors import blend, norm
 from peerfl.errors import InputError
+from peerfl.learning.judge import Trial
 from peerfl.support.randomness import derive
 
 NEAREST = "nearest, as nobody passed"  # why a model was mixed in although it failed
@@ -46,6 +47,8 @@ class TrainingStats(NamedTuple):
 class Judge(Protocol):
     """Tries parameters on the node's own data. Lower is better."""
 
+    unit: float | None  # the natural scale of a trial's losses, if they have one
+
     def begin(self, round: int) -> None:
         """Told before each round."""
 
@@ -54,6 +57,8 @@ class Judge(Protocol):
 
     def balanced_loss(self, parameters: Tensor) -> float:
         """The loss on a larger sample, in which every class counts alike."""
+
+    def trial(self, parameters: Tensor) -> Trial: ...
 
 
 @dataclass
@@ -135,7 +140,8 @@ class Rule:
     holds_all_models = False
     assumes_attackers = False  # whether it reads --assumed-byzantine
     chooses_on_sketches = False  # whether `fewest_models` counts sketches, not pulled models
-    reads_reports = False  # whether it reads `context.reported` under any settings
+    holds_out_data = False  # whether some training samples are kept for the judge alone
+    reads_effort = True  # whether a reported effort may widen --radius travel
     honours: tuple[str, ...] = ()  # of `capabilities.OPTIONAL`
     context: Context
 

@@ -83,4 +83,4 @@ def caps_radius(rule: Rule, config: Config) -> bool:
 
 def reads_reports(rule: Rule, config: Config) -> bool:
     """Whether the nodes report their training stats to each other, in a step of its own."""
-    return rule.reads_reports or caps_radius(rule, config) or config.weigh == "samples"
+    return (rule.reads_effort and caps_radius(rule, config)) or config.weigh == "samples"

@@ -4,6 +4,7 @@ import math
 from typing import cast
 
 import numkong
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,3 +54,12 @@ def mean_of(vectors: list[Tensor]) -> Tensor:
     for vector in vectors[1:]:
         total += vector
     return total.div_(len(vectors))
+
+
+def weighted_median(pairs: list[tuple[float, float]]) -> float:
+    """The lower one, of (value, weight) pairs. Where none has a weight, all count alike."""
+    values, weights = np.array(pairs or [(0.0, 1.0)]).T
+    weights = weights if weights.any() else np.ones_like(weights)
+    order = values.argsort()
+    below = weights[order].cumsum()
+    return float(values[order][below.searchsorted(below[-1] / 2)])

@@ -46,7 +46,9 @@ class TrainerPeer(Peer):
         config = super()._gather(file, options)
         folders = NodeFolder.all_in(config.out) if config.out else []
         if self._resumed is not None and any(folder.recorded_bytes for folder in folders):
-            return joining.gather(file, options | {"resume": True}, for_script=True)
+            return joining.gather(
+                file, options | {"resume": True}, for_script=True, **self._defaults
+            )
         return config
 
     def _is_done(self) -> bool:

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from peerfl.data.samples import Batch
+from peerfl.data.samples import Batch, Samples
 from peerfl.errors import InputError
+from peerfl.learning import shifts
 from peerfl.learning.evaluation import mean_loss
 from peerfl.learning.learner import Learner
-from peerfl.learning.outputs import Classes, NextToken
+from peerfl.learning.outputs import Binary, Classes, NextToken
 from peerfl.learning.replica import as_real
 from peerfl.learning.seeding import seeded
 from peerfl.support.randomness import generator
@@ -29,11 +30,23 @@ NEAR_CHANCE = 0.75  # as a share of the loss of a uniform guess
 Sample = list[tuple[Batch, int]]  # micro-batches, each with its number of examples
 
 
+class Trial(NamedTuple):
+    """How parameters did on a sample that is the same throughout a round."""
+
+    losses: Tensor  # one for each example or each batch, or just their mean
+    outputs: Tensor | None = None  # given if the losses forgive a constant shift of them
+    balanced: Tensor | None = None  # unshifted losses, weighted so that all classes count alike
+
+
 class DataJudge:
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Learner, held_out: Samples | None = None) -> None:
+        """A `trial` takes the `held_out` samples first, which the model has not memorised."""
         self.learner, self.task, self.config = learner, learner.task, learner.config
         size = sum(parameter.numel() for parameter in learner.module.parameters())
         self._is_large = size >= LARGE_MODEL
+        self._held_out, output_type = held_out, self.task.output_type
+        is_standardised = getattr(learner.test_data, "target_scaling", None) is not None
+        self.unit = 1.0 if is_standardised or isinstance(output_type, Classes | Binary) else None
         self.begin(0)
 
     def begin(self, round: int) -> None:
@@ -41,6 +54,7 @@ class DataJudge:
         self._keys = ("judge", self.learner.rank, round)
         self._samples: dict[int, Sample] = {}
         self._stratified: Sample | None = None
+        self._tried: Sample | None = None
         self._beats_chance: bool | None = None
 
     @property
@@ -53,11 +67,11 @@ class DataJudge:
     def _order(self) -> np.ndarray:
         return generator(self.config.seed, *self._keys).permutation(len(self.learner.train_data))
 
-    def _load(self, indices: np.ndarray) -> Sample:
-        learner, config = self.learner, self.config
+    def _load(self, indices: np.ndarray, data: Samples | None = None) -> Sample:
+        learner, config, data = self.learner, self.config, data or self.learner.train_data
         parts = np.array_split(indices, math.ceil(len(indices) / config.eval_batch))
         with seeded(config, *self._keys):
-            return [(learner.batch(learner.train_data, part), len(part)) for part in parts]
+            return [(learner.batch(data, part), len(part)) for part in parts]
 
     def _sample(self, size: int) -> Sample:
         if size not in self._samples:
@@ -126,6 +140,30 @@ class DataJudge:
         scores, labels = map(torch.cat, zip(*rows, strict=True))
         weights = 1 / torch.bincount(labels, minlength=classes.count).clamp(min=1)
         return float(cross_entropy(scores.float(), labels, weight=weights))
+
+    def _trial_sample(self) -> Sample:
+        if self._tried is None:
+            held_out, self._tried = self._held_out or (), []
+            chosen = generator(self.config.seed, *self._keys).permutation(len(held_out))
+            if len(chosen := chosen[: self._size]):
+                self._tried += self._load(chosen, self._held_out)
+            if len(rest := self._order()[: self._size - len(chosen)]):
+                self._tried += self._load(rest)
+        return self._tried
+
+    @torch.no_grad()
+    def trial(self, parameters: Tensor) -> Trial:
+        output_type, rows, losses = self.task.output_type, [], []
+        with self.learner.replica.trying(parameters):
+            for (inputs, targets), _ in self._trial_sample():
+                outputs, loss = self.task.run(inputs, targets)
+                if shifts.can_shift(self.config, output_type, outputs):
+                    rows.append(shifts.rows_of(output_type, outputs, targets))
+                elif output_type.terms(outputs, targets) != 0:
+                    losses.append(float(loss))
+        if rows:
+            return Trial(*shifts.losses_of(*map(torch.cat, zip(*rows, strict=True))))
+        return Trial(torch.tensor(losses or [0.0], dtype=torch.float64, device="cpu"))
 
     def gradient(self, parameters: Tensor) -> Tensor:
         replica, sample = self.learner.replica, self._sample(self._size)

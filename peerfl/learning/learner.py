@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from peerfl.config import Config
-from peerfl.data.samples import Batch, Fields, Samples, Shard, StreamSamples
+from peerfl.data.samples import Batch, Fields, Samples, Shard, StreamSamples, Subset
 from peerfl.errors import InputError
 from peerfl.learning import optimizers
+from peerfl.learning.adjustment import LogitAdjustment
 from peerfl.learning.loader import make_loader
 from peerfl.learning.outputs import Classes, NextToken
 from peerfl.learning.replica import Replica
@@ -23,6 +24,7 @@ from peerfl.support import heartbeat
 from peerfl.support.randomness import generator
 
 FIRST_BATCH = 3  # examples, on which the task is settled
+HELD_OUT, MOST_HELD_OUT = 0.15, 32  # the share and the number of samples kept for the judge
 MAX_LOGITS = 500_000_000  # bytes
 VOCABULARY = 1000  # so many classes for each position make any model a language model
 
@@ -46,6 +48,19 @@ class Learner:
             self.task = make_task(config, self.module, *first)
             if config.metrics:
                 self._check_logits_fit()
+        self._adjustment = None
+        if config.logit_adjustment:
+            self._adjustment = LogitAdjustment(config, self.task.output_type, len(self.train_data))
+
+    def hold_out(self) -> Samples | None:
+        """Takes some samples out of the training for good. A stream has none to set aside."""
+        data = self.train_data
+        count = min(MOST_HELD_OUT, int(HELD_OUT * len(data)))
+        if not count or isinstance(data, StreamSamples):
+            return None
+        order = generator(self.config.seed, "judge's rows", self.rank).permutation(len(data))
+        self.train_data = Subset(data, np.sort(order[count:]))
+        return Subset(data, order[:count])
 
     def _check_logits_fit(self) -> None:
         """`--metrics` gets all the outputs at once, and a language model's are huge."""
@@ -149,7 +164,10 @@ class Learner:
             return optimizers.make_optimizer(self.config, self._parameters)
 
     def _step(self, optimizer: Any, inputs: Any, targets: Any) -> None:
-        loss = self.task.run(inputs, targets)[1]
+        outputs, loss = self.task.run(inputs, targets)
+        if self._adjustment:
+            loss = self._adjustment.loss(outputs, targets)
+        del outputs  # a language model's are large
         with blaming(self.config):
             loss.backward()
             if self.config.clip_grad:
@@ -163,12 +181,15 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         state = optimizers.optimizer_state(self._optimizer) if self._optimizer else {}
+        state |= {"class counts": self._adjustment.counts} if self._adjustment else {}
         return state | {"steps": torch.tensor([self.steps, self.last_steps], device="cpu")}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         if "steps" in state:
             self.steps, self.last_steps = state["steps"].tolist()
             self._advance_stream((self.steps - 1) // self._steps_in_an_epoch())
+        if self._adjustment and "class counts" in state:
+            self._adjustment.counts = state["class counts"]
         if "layout" in state:
             self._optimizer = self._new_optimizer()
             optimizers.load_optimizer_state(self._optimizer, state)

@@ -40,16 +40,16 @@ class Binary(OutputType):
     threshold: float
     counted: Counted | None = None
 
-    def _kept(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def kept(self, outputs: Tensor, targets: Tensor) -> Tensor:
         kept = (targets >= 0) & (targets <= 1)
         return kept & self.counted(outputs, targets).reshape(kept.shape) if self.counted else kept
 
     def terms(self, outputs: Tensor, targets: Tensor) -> int:
-        return int(self._kept(outputs, targets).sum())
+        return int(self.kept(outputs, targets).sum())
 
     def correct(self, outputs: Tensor, targets: Tensor) -> Tensor:
         right = (outputs.reshape(targets.shape) > self.threshold) == (targets > 0.5)
-        return right[self._kept(outputs, targets)]
+        return right[self.kept(outputs, targets)]
 
     def flipped(self, targets: Tensor) -> Tensor:
         return (

@@ -35,7 +35,9 @@ class TrainingNode(Node):
         store: NodeStore,
     ) -> None:
         self.learner = Learner(config, rank, replica, shard)
-        self._data = judge = DataJudge(self.learner)
+        self._samples = len(self.learner.train_data)
+        holds_out = build.make_rule(config).holds_out_data and config.mixes
+        self._data = judge = DataJudge(self.learner, self.learner.hold_out() if holds_out else None)
         triggered = TriggeredModel.of(self.learner) if config.anti_backdoor else None
         super().__init__(config, rank, replica, topology, judge, judge, triggered, store)
         self.backdoor = build.make_backdoor(config)  # to measure its success
@@ -51,7 +53,7 @@ class TrainingNode(Node):
         if self.round < self.config.rounds:
             poison = partial(adversary.attack.poison, data=self._data) if adversary else None
             effort = learner.train(self.round, poison, self._spent)
-        exchange = self.exchange(TrainingStats(effort, len(learner.train_data)))
+        exchange = self.exchange(TrainingStats(effort, self._samples))
         if self.diverged:
             learner.forget_optimizer()
         with self.watch("evaluate"):

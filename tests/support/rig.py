@@ -10,6 +10,7 @@ from torch import nn
 
 import peerfl
 from peerfl.defense.base import TrainingStats
+from peerfl.learning.judge import Trial
 from peerfl.learning.replica import Replica
 from peerfl.node.node import Node
 from peerfl.topology import Topology
@@ -39,7 +40,7 @@ def length(vector):
 class Bowl:
     """Stands in for a node's data: the loss is half the squared distance from all ones."""
 
-    classes = 10
+    classes, unit = 10, None
 
     def begin(self, round):
         pass
@@ -48,6 +49,9 @@ class Bowl:
         return float((parameters - 1).square().sum() / 2)
 
     balanced_loss = batch_loss
+
+    def trial(self, parameters):
+        return Trial((parameters - 1).square().sum()[None] / 2)
 
     def gradient(self, parameters):
         return parameters - 1

@@ -1,0 +1,66 @@
+"""What `peerguard` remembers of each neighbour, and the weight that follows from it."""
+
+import math
+
+import torch
+
+from peerfl.defense.base import Rule
+
+RATE, SHARE_RATE = 0.25, 0.1  # the latest score's least weight in trust; a share's is noisier
+CREDIT = 1.0  # the most by which trust excuses this round's score
+SHARPNESS = 2.0  # the fall in log-weight for each unit of distrust
+# Weights are relative to the best neighbour's merit, so that a site unlike all others still mixes.
+FULL, FULL_IN_SETTLING = 0.5, 0.15  # the part of it that counts in full
+LEAST_BEST, FIRST_BEST = 0.015, 0.5
+REFUSED = 0.02  # of the full weight; below it, a neighbour is left out
+FADE = 0.9  # of a merit in each round, until the neighbour is met again
+SUSPICION_COST = 6.0  # the fall in log-weight for each unit of a backdoor's suspicion
+SUSPICION_KEPT = 0.9  # of its peak, at each meeting
+
+
+class Trust:
+    """One round's view of the rule's memory.
+
+    A model that came only in part can lower a neighbour's standing, but never raise it.
+    """
+
+    def __init__(self, rule: Rule) -> None:
+        self._incomplete = rule.context.incomplete
+        self.scores, self._met = rule.by_rank("trust", 0.0), rule.by_rank("met", 0, torch.int64)
+        self._merit, self._suspicion = rule.by_rank("merit", 0.0), rule.by_rank("suspicion", 0.0)
+        self.multiplicity = rule.by_rank("multiplicity", 0.0)
+        # From the last round, since models are summed as they arrive.
+        best = self._best() if self._met.any() else FIRST_BEST
+        self._full = best * (FULL_IN_SETTLING if rule.context.settling else FULL)
+        self._merit *= FADE
+
+    def add_score(self, rank: int, score: float, plausibility: float, is_share: bool) -> bool:
+        """Returns whether the neighbour is to be mixed in."""
+        is_whole, trust = rank not in self._incomplete, float(self.scores[rank])
+        self._met[rank] += 1
+        rate = max(SHARE_RATE if is_share else RATE, 1 / int(self._met[rank]))
+        self.scores[rank] = trust = trust + rate * min(score - trust, math.inf if is_whole else 0)
+        merit = plausibility * math.exp(SHARPNESS * min(trust, score + CREDIT, 0.0))
+        self._merit[rank] = merit if is_whole else min(merit, float(self._merit[rank]))
+        return bool(self._merit[rank] >= REFUSED * self._full)
+
+    def add_suspicion(self, rank: int, suspicion: float) -> None:
+        """A backdoored model does no harm on our data, so one that slips by must weigh little."""
+        kept = 1.0 if rank in self._incomplete else SUSPICION_KEPT
+        self._suspicion[rank] = max(suspicion, kept * float(self._suspicion[rank]))
+
+    def add_multiplicities(self, multiplicities: dict[int, float]) -> None:
+        for rank, count in multiplicities.items():
+            self.multiplicity[rank] = (count + (float(self.multiplicity[rank]) or count)) / 2
+
+    def weight(self, rank: int) -> float:
+        merit = float(self._merit[rank]) * math.exp(-SUSPICION_COST * self._suspicion[rank])
+        return min(merit, self._full)
+
+    def own_weight(self) -> float:
+        """As much as the best neighbour's."""
+        return min(self._best(), self._full)
+
+    def _best(self) -> float:
+        merits = self._merit * (-SUSPICION_COST * self._suspicion).exp()
+        return max(LEAST_BEST, float(merits.max()))

@@ -1,0 +1,58 @@
+"""Each example's loss after the best constant shift of a model's outputs.
+
+Sites differ in their class shares, or in their targets' mean. An honest neighbour's model is
+therefore shifted against our data, which says nothing of what it has learnt.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peerfl.config import Config
+from peerfl.learning.outputs import Binary, Classes, OutputType, Regression
+
+ITERATIONS = 6  # of iterative scaling
+LEAST = 1e-30  # probability, above zero
+
+
+def can_shift(config: Config, output_type: OutputType, outputs: Any) -> bool:
+    """Whether the outputs are known to be one row of logits, or of numbers, for each example."""
+    if isinstance(output_type, Classes):
+        return output_type.one_per_example
+    if not isinstance(outputs, Tensor):
+        return False
+    if isinstance(output_type, Binary):
+        return outputs.numel() == len(outputs)
+    return isinstance(output_type, Regression) and config.loss in ("auto", "mse", "l1")
+
+
+def rows_of(output_type: OutputType, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """A row of logits and a label for each example that counts, or of numbers and their targets."""
+    outputs = outputs.float()
+    if isinstance(output_type, Classes):
+        scores, labels = output_type.rows(outputs, targets)
+        are_probabilities = scores.ge(0).all() and scores.sum(dim=1).sub(1).abs().le(1e-2).all()
+        return scores.clamp(min=LEAST).log() if are_probabilities else scores, labels
+    if isinstance(output_type, Binary):
+        kept = output_type.kept(outputs, targets).flatten()
+        yes = outputs.flatten().logit(1e-6) if output_type.threshold else outputs.flatten()
+        return torch.stack([0 * yes, yes], dim=1)[kept], (targets.flatten()[kept] > 0.5).long()
+    return outputs.reshape(len(targets), -1), targets.float().reshape(len(targets), -1)
+
+
+def losses_of(rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The shifted losses; the outputs, with logits centred; and a classifier's balanced losses.
+
+    Those show what a neighbour knows of the classes of which we have few.
+    """
+    if targets.is_floating_point():
+        errors = rows - targets
+        return (errors - errors.mean(dim=0)).square().mean(dim=1), rows, None
+    counts = torch.bincount(targets, minlength=rows.shape[1]).double()
+    odds, factors = rows.double().softmax(dim=1).clamp(min=LEAST), torch.ones_like(counts)
+    for _ in range(ITERATIONS):
+        factors = (counts + 1) / ((odds @ factors).reciprocal() @ odds)
+    chosen, weights = odds.gather(1, targets[:, None])[:, 0], counts[targets].reciprocal()
+    shifted = -(chosen * factors[targets] / (odds @ factors)).log()
+    return shifted, rows - rows.mean(dim=1, keepdim=True), -chosen.log() * weights / weights.mean()

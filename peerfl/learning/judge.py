@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from peerfl.data.samples import Batch, Samples
+from peerfl.data.samples import Batch, Samples, Subset
 from peerfl.errors import InputError
 from peerfl.learning import shifts
 from peerfl.learning.evaluation import mean_loss
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
 
 
 class DataJudge:
-    def __init__(self, learner: Learner, held_out: Samples | None = None) -> None:
+    def __init__(self, learner: Learner, held_out: Subset | None = None) -> None:
         """A `trial` takes the `held_out` samples first, which the model has not memorised."""
         self.learner, self.task, self.config = learner, learner.task, learner.config
         size = sum(parameter.numel() for parameter in learner.module.parameters())
@@ -142,27 +142,28 @@ class DataJudge:
         return float(cross_entropy(scores.float(), labels, weight=weights))
 
     def _trial_sample(self) -> Sample:
+        held_out, data = self._held_out, self.learner.train_data
+        if not (held_out and isinstance(data, Subset)):
+            return self._sample(self._size)
         if self._tried is None:
-            held_out, self._tried = self._held_out or (), []
-            chosen = generator(self.config.seed, *self._keys).permutation(len(held_out))
-            if len(chosen := chosen[: self._size]):
-                self._tried += self._load(chosen, self._held_out)
-            if len(rest := self._order()[: self._size - len(chosen)]):
-                self._tried += self._load(rest)
+            first = generator(self.config.seed, *self._keys).permutation(held_out.indices)
+            indices = np.concatenate([first, data.indices[self._order()[: self._size]]])
+            self._tried = self._load(indices[: self._size], data.samples)
         return self._tried
 
     @torch.no_grad()
     def trial(self, parameters: Tensor) -> Trial:
-        output_type, rows, losses = self.task.output_type, [], []
+        output_type, batches, losses = self.task.output_type, [], []
         with self.learner.replica.trying(parameters):
             for (inputs, targets), _ in self._trial_sample():
                 outputs, loss = self.task.run(inputs, targets)
                 if shifts.can_shift(self.config, output_type, outputs):
-                    rows.append(shifts.rows_of(output_type, outputs, targets))
+                    batches.append((outputs, targets))
                 elif output_type.terms(outputs, targets) != 0:
                     losses.append(float(loss))
-        if rows:
-            return Trial(*shifts.losses_of(*map(torch.cat, zip(*rows, strict=True))))
+        if batches:
+            rows = shifts.rows_of(output_type, *map(torch.cat, zip(*batches, strict=True)))
+            return Trial(*shifts.losses_of(*rows))
         return Trial(torch.tensor(losses or [0.0], dtype=torch.float64, device="cpu"))
 
     def gradient(self, parameters: Tensor) -> Tensor:

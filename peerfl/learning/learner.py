@@ -52,7 +52,7 @@ class Learner:
         if config.logit_adjustment:
             self._adjustment = LogitAdjustment(config, self.task.output_type, len(self.train_data))
 
-    def hold_out(self) -> Samples | None:
+    def hold_out(self) -> Subset | None:
         """Takes some samples out of the training for good. A stream has none to set aside."""
         data = self.train_data
         count = min(MOST_HELD_OUT, int(HELD_OUT * len(data)))

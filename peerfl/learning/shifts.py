@@ -20,11 +20,13 @@ def can_shift(config: Config, output_type: OutputType, outputs: Any) -> bool:
     """Whether the outputs are known to be one row of logits, or of numbers, for each example."""
     if isinstance(output_type, Classes):
         return output_type.one_per_example
-    if not isinstance(outputs, Tensor):
+    if not (isinstance(outputs, Tensor) and outputs.dim()):
         return False
     if isinstance(output_type, Binary):
         return outputs.numel() == len(outputs)
-    return isinstance(output_type, Regression) and config.loss in ("auto", "mse", "l1")
+    # Further axes may differ in length from batch to batch.
+    is_regression = isinstance(output_type, Regression) and config.loss in ("auto", "mse", "l1")
+    return is_regression and outputs.dim() <= 2
 
 
 def rows_of(output_type: OutputType, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

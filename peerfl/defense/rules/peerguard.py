@@ -22,7 +22,7 @@ SHRINK = 0.6  # in each round of settling, which bounds what all those rounds to
 TOLERANCE, TOLERANCE_OF_PROGRESS = 0.03, 0.1
 # A step counts in full between these parts of what ours would be at the radius's length.
 LEAST_LENGTH, LEAST_EFFECT, MOST_EFFECT = 0.5, 0.3, 1.25
-EFFECT_POWER = 8
+EFFECT_POWER = 5
 PATIENCE, RETRY = 5, 4  # after so many refusals in a row, we pull once in so many rounds
 EQUAL_PART = 0.25  # of a budget is split equally, so that a neighbour can earn trust back
 

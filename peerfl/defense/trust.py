@@ -54,13 +54,16 @@ class Trust:
             self.multiplicity[rank] = (count + (float(self.multiplicity[rank]) or count)) / 2
 
     def weight(self, rank: int) -> float:
-        merit = float(self._merit[rank]) * math.exp(-SUSPICION_COST * self._suspicion[rank])
-        return min(merit, self._full)
+        return min(float(self._merit[rank]), self._full)
+
+    def discount(self, rank: int) -> float:
+        """For suspicion, and for sending what others send. It moves weight to the others."""
+        multiplicity = max(1.0, float(self.multiplicity[rank]))
+        return math.exp(-SUSPICION_COST * self._suspicion[rank]) / multiplicity
 
     def own_weight(self) -> float:
         """As much as the best neighbour's."""
         return min(self._best(), self._full)
 
     def _best(self) -> float:
-        merits = self._merit * (-SUSPICION_COST * self._suspicion).exp()
-        return max(LEAST_BEST, float(merits.max()))
+        return max(LEAST_BEST, float(self._merit.max()))

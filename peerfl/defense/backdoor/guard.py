@@ -27,6 +27,7 @@ TEST_ROWS = 8
 DISAGREEMENT = 1.05  # times how far its scores differ from ours on clean inputs
 BACKGROUND = 2.5  # times the lower quartile of all neighbours' logit shifts, on all patterns
 FLOOR = 0.01  # in log-odds, above rounding
+IN_SETTLING = 0.5  # of the last training round's usual allowance is always allowed
 WIDEST = 2.0  # the most disagreement that counts, in units of the usual
 DECAY = 0.5  # of suspicion, at each meeting
 STRONGEST = 3.0  # the most that one anomaly score counts, so that a false alarm fades
@@ -70,7 +71,9 @@ class AntiBackdoor:
         with self.model.replica.trying(context.w):
             rows = self.invert_triggers(context, _probe(context.start, offered), context.start)
             step_ratios = [context.step_ratio(rank) for rank in models]
-            scores = self.anomaly_scores(context.start, context.w, offered, step_ratios, rows)
+            scores = self.anomaly_scores(
+                context.start, context.w, offered, step_ratios, rows, context.settling
+            )
         strengths, indices = scores.max(dim=1)
         meetings = zip(models, strengths.tolist(), indices.tolist(), strict=True)
         self.findings = findings = {
@@ -128,6 +131,7 @@ class AntiBackdoor:
         models: list[Tensor],
         step_ratios: list[float],
         rows: Tensor,
+        settling: bool = False,
     ) -> Tensor:
         """By model and pattern, the logit shift in units of what an honest model is allowed.
 
@@ -143,6 +147,11 @@ class AntiBackdoor:
         background = shift.abs().nanquantile(0.25, interpolation="lower")
         capped = disagreement[1:].fmin(WIDEST * usual * usual.new_tensor(step_ratios))
         allowed = DISAGREEMENT * capped + BACKGROUND * background + FLOOR
+        # As models converge, what is left between them would look more and more like a trigger.
+        if settling and "allowed" in self.memory:
+            allowed = allowed.fmax(IN_SETTLING * self.memory["allowed"].to(allowed))
+        elif not settling:
+            self.memory["allowed"] = allowed.nanmedian()
         # A model whose scores overflow cannot be cleared.
         return (shift / allowed[:, None]).nan_to_num(STRONGEST, STRONGEST)
 

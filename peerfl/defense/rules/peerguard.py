@@ -132,8 +132,7 @@ class PeerGuard(SketchGuard):
         return self.trust.weight(rank) * self.context.weight(rank)
 
     def _weight_in_mean(self, rank: int) -> float:
-        """Neighbours that send the same count as one."""
-        return self._weight(rank) / max(1.0, float(self.trust.multiplicity[rank]))
+        return self._weight(rank) * self.trust.discount(rank)
 
     def add_update(self, rank: int, update: Update) -> None:
         if isinstance(update, Sparse):

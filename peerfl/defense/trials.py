@@ -58,9 +58,9 @@ class Trials:
         length = step.norm() / root
         stretch = min(max(least_length / length, 1.0), MOST_STRETCH) if length else 1.0
         after = self.judge.trial(step.applied_to(self.start, stretch))
-        score = _score((before.losses - after.losses) / fraction, tolerance)
+        score = _score(_gains(before.losses, after.losses) / fraction, tolerance)
         if before.balanced is not None and after.balanced is not None:
-            balanced = _score((before.balanced - after.balanced) / fraction, tolerance)
+            balanced = _score(_gains(before.balanced, after.balanced) / fraction, tolerance)
             score += BALANCED_PART * (balanced - score)
         return Finding(score, length, self._effect(after) / root / stretch, stretch)
 
@@ -86,6 +86,11 @@ class Trials:
         for vectors in zip(offset.parts, *ends, strict=True):
             for part, w, start in zip(*(each.split(CHUNK) for each in vectors), strict=True):
                 yield part, w - start
+
+
+def _gains(before: Tensor, after: Tensor) -> Tensor:
+    """For each example; or of the means, where a user's score changed its number of examples."""
+    return before - after if len(before) == len(after) else (before.mean() - after.mean())[None]
 
 
 def _score(gains: Tensor, tolerance: float) -> float:

@@ -37,8 +37,8 @@ class Trust:
     def add_score(self, rank: int, score: float, plausibility: float, is_share: bool) -> bool:
         """Returns whether the neighbour is to be mixed in."""
         is_whole, trust = rank not in self._incomplete, float(self.scores[rank])
-        self._met[rank] += 1
-        rate = max(SHARE_RATE if is_share else RATE, 1 / int(self._met[rank]))
+        rate = max(SHARE_RATE if is_share else RATE, 1 / (int(self._met[rank]) + 1))
+        self._met[rank] += is_whole or score < trust  # or later harm would count for less
         self.scores[rank] = trust = trust + rate * min(score - trust, math.inf if is_whole else 0)
         merit = plausibility * math.exp(SHARPNESS * min(trust, score + CREDIT, 0.0))
         self._merit[rank] = merit if is_whole else min(merit, float(self._merit[rank]))
@@ -51,7 +51,9 @@ class Trust:
 
     def add_multiplicities(self, multiplicities: dict[int, float]) -> None:
         for rank, count in multiplicities.items():
-            self.multiplicity[rank] = (count + (float(self.multiplicity[rank]) or count)) / 2
+            earlier = float(self.multiplicity[rank]) or count
+            least = earlier if rank in self._incomplete else 0.0
+            self.multiplicity[rank] = max((count + earlier) / 2, least)
 
     def weight(self, rank: int) -> float:
         return min(float(self._merit[rank]), self._full)

@@ -157,11 +157,11 @@ class DataJudge:
         with self.learner.replica.trying(parameters):
             for (inputs, targets), _ in self._trial_sample():
                 outputs, loss = self.task.run(inputs, targets)
-                if shifts.can_shift(self.config, output_type, outputs):
+                if shifts.can_shift(self.config, output_type, outputs, targets):
                     batches.append((outputs, targets))
-                elif output_type.terms(outputs, targets) != 0:
+                if output_type.terms(outputs, targets) != 0:
                     losses.append(float(loss))
-        if batches:
+        if len({each.shape[1:] for each, _ in batches}) == 1:  # sequences may differ in length
             rows = shifts.rows_of(output_type, *map(torch.cat, zip(*batches, strict=True)))
             return Trial(*shifts.losses_of(*rows))
         return Trial(torch.tensor(losses or [0.0], dtype=torch.float64, device="cpu"))

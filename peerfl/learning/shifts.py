@@ -16,7 +16,7 @@ ITERATIONS = 6  # of iterative scaling
 LEAST = 1e-30  # probability, above zero
 
 
-def can_shift(config: Config, output_type: OutputType, outputs: Any) -> bool:
+def can_shift(config: Config, output_type: OutputType, outputs: Any, targets: Any) -> bool:
     """Whether the outputs are known to be one row of logits, or of numbers, for each example."""
     if isinstance(output_type, Classes):
         return output_type.one_per_example
@@ -26,7 +26,7 @@ def can_shift(config: Config, output_type: OutputType, outputs: Any) -> bool:
         return outputs.numel() == len(outputs)
     # Further axes may differ in length from batch to batch.
     is_regression = isinstance(output_type, Regression) and config.loss in ("auto", "mse", "l1")
-    return is_regression and outputs.dim() <= 2
+    return is_regression and outputs.dim() <= 2 and outputs.numel() == targets.numel()
 
 
 def rows_of(output_type: OutputType, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The peerguard rule: on vectors with a known loss, and in small simulations."""
+"""The peerguard rule, on vectors with a known loss."""
 
 import math
 
@@ -7,295 +7,296 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from peerfl import Config, CountSketch
-from peerfl.defense.base import Context
-from peerfl.defense.line_search import BLOCK, LineSearch
-from peerfl.defense.rules import peerguard
-from peerfl.defense.rules.peerguard import PeerGuard
-from peerfl.defense.update import Dense, FullOffset
-from peerfl.jobs import make_job
-from peerfl.learning.judge import DataJudge
-from peerfl.learning.learner import Learner
-from peerfl.learning.replica import Replica
-from tests.support.rig import Bowl, Network, cluster, length, plug, simulate
+import peerfl
+from peerfl.defense import trials as t
+from peerfl.defense import trust as tr
+from peerfl.defense.rules import peerguard as pg
+from peerfl.node.warnings import setup_warnings
+from tests.support.judges import LeastSquares, Score, judged_by, restart
+from tests.support.rig import Bowl, Network, cluster, length
+
+DIM = 40  # so small that each sketch is exact
+START, AXES = cluster(1, DIM)[0], np.eye(DIM, dtype=np.float32)
 
 
-class Score:
-    """Only what `peerfl.Peer` can offer: one function from parameters to a loss."""
-
-    def __init__(self, loss):
-        self.batch_loss = self.balanced_loss = lambda parameters: float(loss(parameters))
+def network_of(count, judge=None, **options):
+    options = {"rule": "peerguard", "outer_momentum": 0, "rounds": 100, "gamma": 50} | options
+    return judged_by(Network([START] * count, **options), judge or Bowl())
 
 
-def towards(target):
-    """A loss that wants the second parameter at `target`, and to which our step is nothing."""
-    return Score(lambda parameters: (parameters[1] - target) ** 2)
+def stepped(rates, seed=0, noise=0.1):
+    """Each node goes so far towards all ones, with an error of its own."""
+    errors = noise * np.random.default_rng(seed).normal(size=(len(rates), DIM))
+    return (START + np.array(rates)[:, None] * (1 - START) + errors).astype(np.float32)
 
 
-def play(offsets, judge, rule=None, step=1.0, round=0, **options):
-    """One round at w = (10, 0, 0). Returns how far w moved, and who was mixed in."""
-    rule = rule or PeerGuard(Config(**options))
-    w, sketch = torch.tensor([10.0, 0, 0]), CountSketch(3)
-    models = {j: w + torch.tensor(offset) for j, offset in enumerate(offsets, 1)}
-    before = w.clone()
-    rule.begin(Context(rule.config, 0, round, w, w - torch.tensor([step, 0, 0]), sketch, judge))
-    screened = rule.screen(list(models), {j: sketch(model) for j, model in models.items()})
-    for j, model in models.items():
-        lent = model.clone()
-        if screened[j].passed and rule.receive(j, Dense(w, lent)).passed:
-            rule.add_update(j, Dense(w, lent))
-        assert torch.equal(lent, model)
-        assert torch.equal(w, before)
-        lent.fill_(torch.nan)
-    mixed = rule.finish()
-    return (w - before).tolist(), mixed
+def moves(network, rates, rounds=1):
+    """Plays rounds from the same start. Returns how far the last mix moved node 0."""
+    trained = rates if np.ndim(rates) == 2 else stepped(rates)
+    for round in range(rounds):
+        restart(network, START).play(round, trained)
+    return network.models[0] - trained[0]
 
 
-def reference(w, start, past, models, trust, standing, early):
-    """The rule in docs/algorithms.md, for a model of one block and the loss of `Bowl`."""
+class Reference:
+    """The rule of docs/algorithms.md at one node, which meets all its neighbours in each round."""
 
-    def loss(vector):
-        return ((vector - 1) ** 2).sum(axis=-1)
+    def __init__(self, judge, count, rounds):
+        self.judge, self.rounds, self.first_loss, self.progress = judge, rounds, None, 0
+        self.trust, self.merit, self.counts = np.zeros((3, count))
 
-    def gain(offset, step_size=0.25, wary=False):
-        before = max(loss(w), (1 - step_size) * loss(w) + step_size * loss(start))
-        back = start - w * (start @ w) / (w @ w)
-        before = np.where(wary, min(before, loss(w + 0.25 * back)), before)
-        return (before - loss(w + step_size * offset)) / (before + loss(w + step_size * offset))
+    def limits(self, round, start, w, steps, full):
+        before, outputs = self.judge.measure(start)
+        after, our_outputs = self.judge.measure(w)
+        self.first_loss = self.first_loss or before.mean()
+        self.progress = max(self.progress, self.first_loss - min(before.mean(), after.mean()))
+        unit = self.judge.unit
+        tolerance = pg.TOLERANCE * unit if unit else pg.TOLERANCE_OF_PROGRESS * self.progress
+        weights = np.minimum(self.merit * tr.FADE, full) if round else np.ones(len(steps))
+        lengths = length(steps)
+        median = min(each for each in lengths if weights @ (lengths <= each) >= weights.sum() / 2)
+        if round >= self.rounds:
+            radius = min(pg.CLIP * median, self.radius * pg.SHRINK ** (round - self.rounds))
+            return radius, tolerance * radius / self.radius
+        ours = length(w - start)
+        self.effect = np.sqrt(np.mean((our_outputs - outputs) ** 2)) / ours
+        self.radius = np.clip(pg.CLIP * median, ours, pg.MOST_STEPS * ours)
+        return self.radius, tolerance
 
-    offsets = models - w
-    offsets -= np.outer(offsets @ w, w) / (w @ w)
-    offsets *= np.minimum(1, 3 * length(w - start) / length(offsets))[:, None]
-    trust = (trust + gain(offsets, wary=early & (trust <= 0))) / 2
-    trusted, standing = trust > 0, standing.copy()
-    if not trusted.any():
-        return w, trust, standing
-    mean = np.average(offsets, axis=0, weights=(trusted * trust * standing) ** 2)
-    step, ahead = w - start, start - past
-    ahead -= w * (ahead @ w) / (w @ w)
-    ahead /= length(ahead) or 1
-    mean -= min(0, mean @ ahead + max(0, step @ ahead) / 0.75) * ahead
-    undone = np.clip(-offsets @ step / (step @ step), 0, 1)
-    places = (-loss(start + 0.1 * (offsets + np.outer(undone, step))[trusted])).argsort().argsort()
-    standing[trusted] = (standing[trusted] + (2 * places + 1) / len(places)) / 2
-    return w + next((s for s in (0.75, 0.5, 0.25) if gain(mean, s) > 0), 0) * mean, trust, standing
+    def examine(self, start, w, step, radius, tolerance, settling):
+        ours, stretch = w - start, 1
+        if not settling:
+            step = step - max(step @ ours, 0) / (ours @ ours) * ours
+            stretch = np.clip(radius / length(step), 1, t.MOST_STRETCH)
+        before, outputs = self.judge.measure(start)
+        after, theirs = self.judge.measure(start + stretch * step)
+        gains = before - after
+        score = gains.mean() / np.sqrt(gains.var(ddof=1) / len(gains) + tolerance**2)
+        effect = np.sqrt(np.mean((theirs - outputs) ** 2)) / (self.effect * radius)
+        plausibility = min(1, pg.MOST_EFFECT / effect) ** pg.EFFECT_POWER
+        if not settling:
+            plausibility *= min(1, length(step) / radius / pg.LEAST_LENGTH)
+            plausibility *= min(1, effect / stretch / pg.LEAST_EFFECT) ** 2
+        return np.clip(score, -t.LARGEST_SCORE, t.LARGEST_SCORE), plausibility
+
+    def mix(self, round, start, w, models):
+        settling, steps = round >= self.rounds, models - start
+        best = max(self.merit.max(), tr.LEAST_BEST) if round else tr.FIRST_BEST
+        full = best * (tr.FULL_IN_SETTLING if settling else tr.FULL)
+        radius, tolerance = self.limits(round, start, w, steps, full)
+        steps *= np.minimum(1, radius / length(steps))[:, None]
+        found = [self.examine(start, w, step, radius, tolerance, settling) for step in steps]
+        scores, plausibility = np.transpose(found)
+        self.trust += max(tr.RATE, 1 / (round + 1)) * (scores - self.trust)
+        distrust = np.minimum(self.trust, scores + tr.CREDIT).clip(max=0)
+        self.merit = plausibility * np.exp(tr.SHARPNESS * distrust)
+        weights = np.minimum(self.merit, full) * (self.merit >= tr.REFUSED * full)
+        mean = np.average(steps, axis=0, weights=weights / np.maximum(self.counts, 1))
+        if not settling:
+            directions = (models - w) / length(models - w)[:, None]
+            counts = (2 * directions @ directions.T - 1).clip(min=0).sum(axis=1)
+            self.counts = (self.counts + counts) / 2 if round else counts
+        ours = min(max(self.merit.max(), tr.LEAST_BEST), full)
+        return (ours * w + weights.sum() * (start + mean)) / (ours + weights.sum()), weights
 
 
-@pytest.mark.parametrize(
-    ("noise", "descent", "first"), [(0.02, 0, 5), (0.02, 0.002, 0), (0.1, 0.01, 0), (0.1, 0.01, 2)]
-)
-def test_three_rounds_match_numpy(noise, descent, first):
-    network, mixed = Network(cluster(8), rule="peerguard", rounds=10), 0
-    trust, standing, memory = np.zeros(7), np.ones(7), network.members[0].rule.memory
-    past = network.models[0].astype(float)
-    for round in range(3):
-        start = network.models.astype(float)
-        past += 0.3 * (start[0] - past)
-        trained = start + descent * (1 - start)
-        trained += noise * np.random.default_rng(round).normal(size=start.shape)
-        expected, trust, standing = reference(
-            trained[0], start[0], past, trained[1:], trust, standing, first + round < 2.5
-        )
-        network.play(first + round, trained)
-        assert_allclose(memory["trust"][1:], trust, atol=1e-6)
-        assert_allclose(memory["standing"][1:], standing)
+@pytest.mark.parametrize("unit", [1.0, None])
+def test_three_rounds_and_two_of_settling_match_numpy(unit):
+    judge, rng, all_weights = LeastSquares(DIM, unit), np.random.default_rng(1), []
+    network, reference = network_of(7, judge, rounds=3), Reference(judge, 6, rounds=3)
+    rates = np.array([0.1, 0.1, 0.3, 0.02, -0.05, -0.3, 0.1])[:, None]
+    for round in range(5):
+        start = trained = network.models.astype(float)
+        if round < 3:
+            trained = start + rates * (1 - start) + 0.15 * rng.normal(size=start.shape)
+            trained[6] = trained[1] + 0.01
+        expected, weights = reference.mix(round, start[0], trained[0], trained[1:])
+        network.play(round, trained)
+        assert network.mixed(0) == (np.flatnonzero(weights) + 1).tolist()
+        assert_allclose(network.members[0].rule.memory["trust"][1:], reference.trust, atol=1e-3)
         assert_allclose(network.models[0], expected, atol=1e-4)
-        mixed += len(network.mixed(0))
-    assert 0 < mixed < 21
-
-
-def test_a_gain_that_comes_from_lack_of_noise_loses_to_one_that_comes_from_progress():
-    rule, judge = PeerGuard(Config()), Score(lambda p: 100 - 2 * p[1] + 3 * p[2] ** 2)
-    noisy, quiet = (0, 2.0, 2.0), (0, 0.5, 0)  # both gain 0.25 at the probe
-    for share in (1 / 2, 1.25**2 / (1.25**2 + 0.75**2)):
-        moved = np.array(play([noisy, quiet], judge, rule)[0])
-        mean = np.average([noisy, quiet], axis=0, weights=[share, 1 - share])
-        assert_allclose(moved / length(moved), mean / length(mean), atol=1e-4)
-
-
-def test_keeping_our_own_step_earns_no_slope():
-    w, start = torch.tensor([10.0, 1, 0]), torch.tensor([10.0, 0, 0])
-    search = LineSearch(w, start, Score(lambda p: 5 - p[1] - p[2]))
-    for undone in (0, 0.5, 1):
-        offset = FullOffset(torch.tensor([0, -undone, 1.0]))
-        search.take_out_our_step(offset)
-        assert search.loss_towards(offset.applied_to(w)) == pytest.approx(4.9)
-
-
-@pytest.mark.parametrize(("way", "moved"), [(1.0, 0.75), (-1.0, 0)])
-def test_mixing_does_not_undo_earlier_rounds_where_the_loss_cannot_tell(way, moved):
-    rule = PeerGuard(Config())
-    rule.memory["past"] = torch.tensor([9.0, 0, -1])
-    assert play([(0, 1.0, way)], towards(5), rule)[0] == pytest.approx([0, 0.75, moved])
-
-
-def test_a_large_model_keeps_no_average_of_its_past(monkeypatch):
-    monkeypatch.setattr(peerguard, "LARGEST_AVERAGED", 2)
-    rule = PeerGuard(Config())
-    assert play([(0, 1.0, 0)], towards(5), rule)[1] == [1]
-    assert "past" not in rule.memory
-
-
-def test_equal_neighbours_keep_an_equal_slope_rank():
-    rule = PeerGuard(Config())
-    play([(0, 1.0, 0)] * 3, towards(5), rule)
-    assert rule.memory["standing"].unique().tolist() == [1]
-
-
-def test_a_checkpoint_without_slope_ranks_starts_them_level():
-    network = Network(cluster(3), rule="peerguard").play()
-    member = network.members[0]
-    member.restore({key: value for key, value in member.state().items() if key != "rule/standing"})
-    network.play(1)
-    assert member.rule.memory["standing"].tolist() == [1, 1, 1]
+        all_weights += list(weights / weights.max())
+    assert 0 in all_weights and any(0 < each < 0.9 for each in all_weights)
+    assert reference.counts[0] > 1.9
 
 
 def test_a_far_model_is_not_downloaded():
-    models = cluster(3)
-    models[2] *= 10
-    network = Network(models, rule="peerguard").play(0, models + 0.1)
+    network = network_of(3, gamma=2)
+    moves(network, [0.1, 0.1, 30])
     assert network.pulled(0) == [1]
 
 
-def test_only_a_neighbour_that_helps_is_mixed():
-    assert play([(0, 1.0, 0), (0, -1.0, 0)], towards(5)) == ([0, 0.75, 0], [1])
+def test_a_neighbour_need_not_help_but_must_do_no_significant_harm():
+    network = network_of(4, Score(lambda p: (p[0] - 9) ** 2 + 5 * p[1]))
+    trained = START + np.float32([[1, 0, 0], [0, 0, 1], [0, 0.01, 1], [0, 1, 0]]) @ AXES[:3]
+    moves(network, trained)
+    assert network.mixed(0) == [1, 2] and network.reason(0, 3) == "does not help on our data"
 
 
-def test_an_offset_is_clipped_to_three_of_our_steps():
-    moved, _ = play([(0, 8.0, 0)], towards(9), step=0.5)
-    assert moved == pytest.approx([0, 0.75 * 1.5, 0])
+def test_harm_cannot_hide_under_our_own_step():
+    network = network_of(3, Score(lambda p: (p[0] - 9) ** 2 + 10 * p[1]))
+    moves(network, START + np.float32([[1, 0, 0], [1, 0.5, 0], [0, 0, 1]]) @ AXES[:3])
+    assert network.mixed(0) == [2]
 
 
-def test_those_that_only_just_pass_do_not_dilute_a_useful_neighbour():
-    moved, mixed = play([(0, 1.0, 0)] + [(0, 1e-3, 0)] * 6, towards(5))
-    assert len(mixed) == 7
-    assert moved[1] > 0.74
+def test_our_own_model_and_the_start_win_no_weight():
+    network, trained = network_of(4), stepped([0.1] * 4)
+    trained[1], trained[2] = trained[0], START
+    moves(network, trained)
+    assert network.mixed(0) == [3]
 
 
-def test_shrinking_wins_nothing_even_where_it_lowers_the_loss():
-    assert play([(-2.0, 0, 0)], Score(lambda parameters: parameters[0])) == ([0, 0, 0], [])
+@pytest.mark.parametrize(("ours", "theirs"), [(0.1, 0.5), (0.001, 0.5)])
+def test_a_small_step_follows_large_ones_up_to_a_limit(ours, theirs):
+    network = network_of(2)
+    trained = stepped([0, theirs])
+    trained[0] = START + ours * AXES[0]
+    moved = moves(network, trained)
+    step = trained[1] - START
+    step *= min(1, pg.MOST_STEPS * ours / length(step))
+    assert_allclose(moved, (START + step - trained[0]) / 2, atol=1e-4)
 
 
-def test_one_block_cannot_be_shrunk_by_growing_another():
-    w = torch.randn(2 * BLOCK, generator=torch.Generator().manual_seed(0))
-    tilted = torch.cat([0.5 * w[:BLOCK], 1.5 * w[BLOCK:]])
-    assert LineSearch(w, 0 * w, Bowl()).offset(Dense(w, tilted)).norm() < 1e-4
+def test_one_long_step_is_clipped_by_the_others():
+    trained = stepped([0.1, 0.1, 0.1, 0.5])
+    longer = trained.copy()
+    longer[3] += 3 * (trained[3] - START)
+    assert_allclose(moves(network_of(4), trained), moves(network_of(4), longer), atol=1e-5)
 
 
-@pytest.mark.parametrize(("target", "step_size"), [(1, 0.75), (0.3, 0.5), (0.2, 0.25)])
-def test_the_step_size_is_the_longest_that_lowers_the_loss(target, step_size):
-    assert play([(0, 1.0, 0)], towards(target))[0] == [0, step_size, 0]
+def test_all_of_settling_moves_us_a_bounded_way():
+    network = network_of(3, Score(lambda p: 0), rounds=1, settle=30)
+    trained = stepped([0.1] * 3)
+    restart(network, START).play(0, trained)
+    before, radius = network.models[0], pg.CLIP * length(trained[1:] - START).max()
+    for round in range(1, 20):
+        network.play(round, network.models[0] + [[0], [1], [1]])
+    assert radius / 2 < length(network.models[0] - before) < radius / (1 - pg.SHRINK)
 
 
-@pytest.mark.parametrize(("alpha", "step_size"), [(0, 1), (0.75, 0.375), (1, 0)])
-def test_alpha_sets_the_step_size(alpha, step_size):
-    assert play([(0, 1.0, 0)], towards(5), alpha=alpha)[0] == [0, step_size, 0]
+class Disguised(peerfl.Attack):
+    """All send one model, each with the sketch of its own."""
+
+    def craft(self, view):
+        return peerfl.Shown(torch.from_numpy(START + AXES[-1]), view.own.s)
 
 
-@pytest.mark.parametrize(("cost", "mixed"), [(0.9, [1]), (1.1, [])])
-def test_a_neighbour_may_cost_as_much_as_our_own_step_gained(cost, mixed):
-    judge = Score(lambda parameters: 20 - parameters[0] + cost * parameters[1])
-    assert play([(0, 1.0, 0)], judge, round=3)[1] == mixed
-
-
-@pytest.mark.parametrize(
-    ("rounds", "round", "trusted"), [(40, 2, False), (40, 3, True), (4, 0, False), (4, 1, True)]
-)
-def test_taking_back_our_step_wins_no_trust_early_on(rounds, round, trusted):
-    start = cluster(1).repeat(2, axis=0)
-    trained = start + [[0.5], [-0.05]] * (1 - start)
-    network = Network(start, rule="peerguard", rounds=rounds, gamma=100).play(round, trained)
-    assert bool(network.members[0].rule.memory["trust"][1] > 0) == trusted
-
-
-def test_the_model_that_all_began_with_wins_no_trust(tmp_path):
-    options = {"nodes": 4, "topology": "full", "attack": "stale", "byzantine": 0.25, "rounds": 1}
-    summary = simulate(tmp_path, rule="peerguard", **options).summary
-    assert summary["byzantine_accepted_rate"] == 0
-    assert summary["honest_accepted_rate"] > 0.5
-
-
-def test_a_suspicion_lowers_the_weight_and_fades():
-    rule = PeerGuard(Config())
-    play([(0, 1.0, 0)] * 2, towards(5), rule)
-    for suspicion, counted in ((0.5, 0.5), (2.0, 2.0), (0.5, 1.8), (0.0, 1.62)):
-        rule.examined(1, suspicion)
-        assert rule.weight(1) / rule.weight(2) == pytest.approx(math.exp(-6 * counted))
-
-
-def test_trust_alone_does_not_move_the_model():
-    rule, judge = PeerGuard(Config()), towards(5)
-    play([(0, 3.0, 0)], judge, rule)
-    assert play([(0, -1.0, 0)], judge, rule) == ([0, 0, 0], [])
-    assert rule.memory["trust"][1] > 0
+def test_colluders_count_as_one_whatever_their_sketches_say():
+    network = network_of(7, Score(lambda p: 0), attack=f"{__name__}:Disguised", byzantine=0.6)
+    (victim, *others), liars = network.honest, network.attackers
+    moves(network, START + AXES[:7], rounds=2)
+    assert network.mixed(victim) == sorted(others + liars) and len(liars) == 4
+    pulls = network.models[victim] - START
+    assert pulls[others] == pytest.approx([pulls[-1]] * 2, rel=1e-3) and pulls[-1] > 0.1
 
 
 def test_harm_is_remembered_and_then_forgiven():
-    rule, judge = PeerGuard(Config()), towards(5)
-    play([(0, -3.0, 0)], judge, rule)
-    assert [play([(0, 0.5, 0)], judge, rule)[1] for _ in range(3)] == [[], [1], [1]]
+    network, mixed = network_of(3), []
+    for round in range(12):
+        restart(network, START).play(round, stepped([0.1, 0.1, -0.2 if round < 3 else 0.1]))
+        mixed.append(2 in network.mixed(0))
+    assert not any(mixed[:4]) and mixed[-1]
+
+
+def test_trust_does_not_excuse_this_rounds_harm():
+    network = network_of(3)
+    moves(network, [0.1] * 3, rounds=5)
+    restart(network, START).play(5, stepped([0.1, 0.1, -0.2]))
+    assert network.members[0].rule.trust_in(2) > -2 and network.mixed(0) == [1]
+
+
+def test_a_suspicion_lowers_the_weight_and_fades():
+    network = network_of(3)
+    moves(network, [0.1] * 3)
+    trust, weights = network.members[0].rule.trust, []
+    for suspicion in (1.0, 2.0, 0.5):
+        trust.add_suspicion(1, suspicion)
+        weights.append(math.log(trust.weight(1)) / tr.SUSPICION_COST)
+    assert np.diff(weights) == pytest.approx([-1, 2 - 2 * tr.SUSPICION_KEPT])
+
+
+def test_a_suspicion_that_leaves_no_weight_leaves_our_model_as_it_is():
+    network = network_of(2)
+    network.members[0].rule.memory["suspicion"] = torch.tensor([0, 500.0]).double()
+    assert not moves(network, [0.1] * 2).any()
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_model_that_breaks_the_loss_is_refused(bad):
-    rule, judge = PeerGuard(Config()), Score(lambda p: bad if p[2] else 5 - p[1])
-    assert play([(0, 1.0, 1.0), (0, 1.0, 0)], judge, rule) == ([0, 0.75, 0], [2])
-    assert rule.memory["trust"].isfinite().all()
+    network = network_of(3, Score(lambda p: bad if p[1] > START[1] + 0.5 else -p[0]))
+    moves(network, START + AXES[:3])
+    assert network.mixed(0) == [2]
+    assert all(each.isfinite().all() for each in network.members[0].rule.memory.values())
 
 
-@pytest.mark.parametrize(("loss", "mixed"), [(lambda p: -7 - p[1], [1]), (lambda p: 0, [])])
-def test_the_loss_may_be_negative_or_zero(loss, mixed):
-    assert play([(0, 1.0, 0), (0, -1.0, 0)], Score(loss))[1] == mixed
+SCORES = {
+    "one": lambda p: (p - 1).square().mean(),
+    "negative": lambda p: (p - 1).square().mean() - 100,
+    "each": lambda p: (p - 1).square(),
+    "two": lambda p: (p - 1).square().view(2, -1).mean(dim=1),
+    "varying": lambda p: (p - 1).square().mean().repeat(5 + int(1000 * p[0]) % 7),
+}
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_any_kind_of_score_tells_harm_from_help(score):
+    network = network_of(3, Score(SCORES[score]))
+    moves(network, [0.1, 0.1, -0.3], rounds=2)
+    assert network.mixed(0) == [1]
+
+
+def test_a_loss_that_is_always_zero_refuses_nobody():
+    network = network_of(3, Score(lambda p: 0))
+    moves(network, [0.1, 0.1, -0.3])
+    assert network.mixed(0) == [1, 2]
+
+
+@pytest.mark.parametrize("options", [{}, {"pull_budget": 1}, {"max_pulls": 1}], ids=str)
+def test_a_node_that_did_not_move_still_follows(options):
+    trained = stepped([0, 0.1, 0.1, 0.1])
+    trained[0] = START
+    assert moves(network_of(4, **options), trained) @ (1 - START) > 0
+
+
+def test_a_round_without_neighbours_changes_nothing_and_harms_no_later_one():
+    network, trained = network_of(3), stepped([0.1] * 3)
+    network.play(0, trained, silent={("sketch", 1), ("sketch", 2)})
+    assert np.array_equal(network.models[0], trained[0])
+    assert restart(network, START).play(1, trained).mixed(0) == [1, 2]
 
 
 def test_all_zero_weights_stay_finite():
-    network = Network(np.zeros((3, 5)), rule="peerguard").play()
+    network = Network(np.zeros((3, 5)), rule="peerguard", rounds=1).play().play(1)
     assert not network.models.any()
-    zeros, ones = torch.zeros(5), torch.ones(5)
-    assert LineSearch(zeros, ones, Bowl()).offset(Dense(zeros, ones)).values.tolist() == [1] * 5
 
 
 def test_memory_survives_a_checkpoint_and_matters():
-    models = cluster(8)
-    whole = Network(models, rule="peerguard").play(5, models + 0.3 * cluster(8, seed=1))
-    resumed, forgetful = Network(models, rule="peerguard"), Network(whole.models, rule="peerguard")
+    whole, resumed, forgetful = (network_of(4) for _ in range(3))
+    moves(whole, [0.1, 0.1, 0.1, -0.3], rounds=3)
     for old, new in zip(whole.members, resumed.members, strict=True):
         new.restore(old.state())
-    trained = whole.models + 0.3 * cluster(8, seed=2)
-    assert np.array_equal(resumed.play(6, trained).models, whole.play(6, trained).models)
-    assert not np.allclose(forgetful.play(6, trained).models, whole.models)
+    for network in (whole, resumed, forgetful):
+        restart(network, START).play(3, stepped([0.1] * 4))
+    assert np.array_equal(resumed.models, whole.models)
+    assert not np.allclose(forgetful.models, whole.models)
 
 
-def test_regression_learns_under_an_attack_that_stops_the_papers_rule(tmp_path):
-    options = {"dataset": plug("line"), "model": plug("scalar"), "nodes": 6, "rounds": 8}
-    options |= {"attack": "reverse", "byzantine": 0.5, "omniscient": True}
-    runs = {
-        rule: simulate(tmp_path / rule, rule=rule, **options).summary
-        for rule in ("peerguard", "local", "sketchguard")
-    }
-    assert runs["peerguard"]["honest_accepted_rate"] > 0.5
-    assert runs["peerguard"]["honest_loss"] < runs["local"]["honest_loss"]
-    assert runs["sketchguard"]["honest_loss"] > 2 * runs["local"]["honest_loss"]
+@pytest.mark.parametrize("round", [1, 4], ids=["training", "settling"])
+def test_a_checkpoint_of_format_1_goes_on_and_drops_its_copy_of_the_model(round):
+    network = network_of(3, rounds=3)
+    member, by_rank = network.members[0], torch.tensor([0, 0.2, -0.1]).double()
+    earlier = {"trust": by_rank, "standing": by_rank + 1, "last step": by_rank[1:].abs()}
+    earlier["past"] = torch.tensor(START)
+    member.restore(member.state() | {f"rule/{name}": value for name, value in earlier.items()})
+    trained = stepped([0.1, 0.2, -0.3])
+    if round > 3:
+        trained[0] = START
+    assert network.play(round, trained).mixed(0) == [1]
+    assert "rule/past" not in member.state()
 
 
-def test_a_model_that_starts_at_zero_learns(tmp_path):
-    summary = simulate(tmp_path, rule="peerguard", model=plug("zeros")).summary
-    assert summary["honest_accuracy"] > 0.95
-    assert summary["honest_accepted_rate"] > 0
-
-
-@pytest.mark.parametrize(("skill", "rare_share"), [(5.0, 1 / 2), (0.0, 2 / 500)])
-def test_classes_count_alike_once_our_model_beats_chance(skill, rare_share):
-    config = Config(dataset=plug("blobs"), model=plug("zeros"))
-    shard = make_job(config).shards([0])[0]
-    labels = (torch.arange(500) < 2).long()
-    shard[0].dataset = torch.utils.data.TensorDataset(torch.eye(16)[labels], labels)
-    replica = Replica(make_job(config).model(0), own_storage=True)
-    replica.parameters[:64] = skill * torch.eye(4, 16).flatten()
-    judge = DataJudge(Learner(config, 0, replica, shard))
-    logits = torch.tensor([3.0, 0, 0, 0])
-    common, rare = (-logits.log_softmax(0)[:2]).tolist()
-    for round in range(8):
-        judge.begin(round)
-        loss = judge.balanced_loss(torch.cat([torch.zeros(64), logits]))
-        assert loss == pytest.approx(common + rare_share * (rare - common), abs=0.02)
+@pytest.mark.parametrize(("options", "warned"), [({}, False), ({"alpha": 0.3}, True)])
+def test_a_given_alpha_has_no_effect_and_is_warned_of(options, warned):
+    network = network_of(3, **options)
+    assert any("--alpha" in each for each in setup_warnings(network.config)) == warned
+    assert np.array_equal(moves(network, [0.1] * 3), moves(network_of(3), [0.1] * 3))

@@ -35,6 +35,7 @@ class PeerGuard(SketchGuard):
 
     def begin(self, context: Context) -> None:
         super().begin(context)
+        self.memory.pop("past", None)  # a copy of the model, in checkpoints of an earlier method
         self.trust, self._failures = Trust(self), self.by_rank("failures", 0, torch.int64)
         self._trials = trials = Trials(context.w, context.start, context.judge)
         if trials.step_length:
@@ -99,14 +100,16 @@ class PeerGuard(SketchGuard):
         verdict, is_share = super()._test(rank, update), isinstance(update, Sparse)
         if not verdict.passed:
             return verdict
-        if self._similarity and isinstance(update, Dense) and rank not in self.context.incomplete:
+        if self._similarity and isinstance(update, Dense):
             self._similarity.add(rank, update.model)
         step = self._trials.step_of(update, self._radius)
         least_length = 0.0 if self.context.settling else self._radius
         finding = self._trials.examine(step, self._tolerance, least_length)
         passed = self.trust.add_score(rank, finding.score, self._plausibility(finding), is_share)
-        if not is_share:  # distrust makes a share smaller, not rarer
-            self._failures[rank] = 0 if passed else self._failures[rank] + 1
+        if not (is_share or passed):  # distrust makes a share smaller, not rarer
+            self._failures[rank] += 1
+        elif passed and rank not in self.context.incomplete:
+            self._failures[rank] = 0
         return verdict._replace(passed=passed, reason="does not help on our data")
 
     def _plausibility(self, finding: Finding) -> float:
@@ -147,7 +150,7 @@ class PeerGuard(SketchGuard):
         self.added.append(rank)
         step = self._trials.step_of(update, self._radius)  # made anew, to spare a copy
         if isinstance(step, FullOffset):
-            total = sum(map(self._weight_in_mean, self.added))
+            total = sum(map(self._weight_in_mean, self.added)) or 1.0  # a weight can underflow
             self._mean.lerp_(step.values, self._weight_in_mean(rank) / total)
         elif isinstance(step, Sparse):
             self._trials.add_our_step(step, -1.0)

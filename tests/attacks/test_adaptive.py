@@ -5,11 +5,11 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from peerfl.attacks.adaptive import BISECTIONS, MOST_HARM
+from peerfl.attacks.adaptive import BISECTIONS, INSIGNIFICANT, MOST_HARM
 from peerfl.attacks.base import Knowledge
 from tests.support.rig import Network, length, plug, simulate
 
-ADAPTIVE = ["lure", "search", "sidestep", "sleeper"]
+ADAPTIVE = ["lure", "search", "sidestep", "sleeper", "padded", "unsettle"]
 
 
 class Scene:
@@ -26,12 +26,14 @@ class Scene:
         starts = dict.fromkeys(honest, before)
         network.members[liar].adversary.revealed = Knowledge(known, before, starts)
         network.play(round, models)
+        self.network, self.liar, self.victim = network, liar, victim
         self.start, self.target = start, models[victim]
+        self.steps = length(models[honest] - start)
         self.mean = models[honest].mean(0)
         self.back = (start - self.mean) * length(models[victim] - start) / length(self.mean - start)
         self.shown = network.sent["model", liar, victim]
         self.harm = (self.shown - self.mean) @ self.back / (self.back @ self.back)
-        self.trusted = bool(network.members[victim].rule.memory["trust"][liar] > 0)
+        self.passed = network.members[victim].rule.trust_in(liar) > INSIGNIFICANT
 
 
 def test_lure_is_the_honest_mean_moved_back_by_steps_of_the_victim():
@@ -43,13 +45,13 @@ def test_lure_is_the_honest_mean_moved_back_by_steps_of_the_victim():
 def test_the_sleeper_wakes_for_the_last_third(round, harm):
     scene = Scene("sleeper", round, rounds=9)
     assert_allclose(scene.shown, scene.mean + harm * scene.back, atol=1e-5)
-    assert scene.trusted == (harm == 0)
+    assert scene.passed == (harm == 0)
 
 
 def test_sidestep_is_the_part_of_the_lures_harm_that_no_slope_shows():
     scene = Scene("sidestep", attack_scale=1)
     step, gradient = scene.target - scene.start, scene.start - 1
-    seen = np.stack([scene.target, step, gradient], axis=1)
+    seen = np.stack([step, gradient], axis=1)
     unseen = scene.back - seen @ np.linalg.lstsq(seen, scene.back, rcond=None)[0]
     assert length(unseen) > 0.5 * length(scene.back)
     assert_allclose(scene.shown, scene.mean + unseen, atol=1e-5)
@@ -57,11 +59,29 @@ def test_sidestep_is_the_part_of_the_lures_harm_that_no_slope_shows():
 
 def test_search_finds_the_edge_of_what_the_victim_accepts():
     found = Scene("search")
-    assert found.trusted
+    assert found.passed and found.liar in found.network.mixed(found.victim)
     assert found.harm > 0
     beyond = float(found.harm) + MOST_HARM / 2**BISECTIONS
-    assert not Scene("lure", attack_scale=beyond).trusted
+    assert not Scene("lure", attack_scale=beyond).passed
     assert Scene("search", attack_scale=0.5).harm == pytest.approx(found.harm / 2, rel=1e-3)
+
+
+def test_padded_is_the_lure_with_a_step_of_noise_that_differs_between_rounds():
+    scenes = [Scene("padded", round, attack_scale=0.7) for round in (0, 1)]
+    first, second = (each.shown - each.mean - 0.7 * each.back for each in scenes)
+    assert length([first, second]) == pytest.approx([length(scenes[0].back)] * 2, rel=1e-4)
+    assert abs(first @ second) < 0.2 * first @ first
+
+
+def test_unsettle_climbs_the_loss_from_the_last_round_of_training_and_is_refused():
+    early, last = (Scene("unsettle", round, rounds=5, attack_scale=2) for round in (3, 4))
+    assert_allclose(early.shown, early.mean, atol=1e-5)
+    uphill = (last.mean - 1) / length(last.mean - 1)
+    assert_allclose(last.shown, last.mean + 2 * last.steps.mean() * uphill, atol=1e-5)
+    assert early.passed and not last.passed
+    network = last.network.play(5)  # in which nobody steps, so it must remember the length
+    harm = network.sent["model", last.liar, last.victim] - last.mean
+    assert length(harm) == pytest.approx(2 * last.steps.mean(), rel=1e-4)
 
 
 @pytest.mark.parametrize("attack", ADAPTIVE)
@@ -72,10 +92,11 @@ def test_it_runs_on_what_a_real_attacker_knows(tmp_path, attack):
     assert not summary["diverged_nodes"]
 
 
+@pytest.mark.slow
 def test_search_gets_in_and_slows_learning_but_not_below_training_alone(tmp_path):
     options = {"dataset": "demo", "model": "mlp", "partition": "dirichlet:0.5", "max_samples": 96}
-    options |= {"nodes": 8, "rounds": 10, "eval_every": 10, "checkpoint_every": 0}
-    options |= {"byzantine": 0.5, "omniscient": True}
+    options |= {"nodes": 6, "rounds": 8, "eval_every": 8, "checkpoint_every": 0}
+    options |= {"byzantine": 0.5, "omniscient": True, "settle": 0}
 
     def run(rule, attack):
         return simulate(tmp_path / rule / attack, rule=rule, attack=attack, **options).summary

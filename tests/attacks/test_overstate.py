@@ -1,10 +1,9 @@
 """What a neighbour wins by overstating its work, on a user's own model and the travel radius."""
 
 import pytest
-import torch
 
-from peerfl import Config
 from tests.defense.test_travel import pretrained_like
+from tests.support.harness import outcome
 from tests.support.liars import Truthful
 from tests.support.rig import simulate
 
@@ -12,30 +11,22 @@ pytestmark = pytest.mark.slow
 THREAT = {"nodes": 4, "byzantine": 0.25, "omniscient": True}
 
 
-def test_it_wins_a_radius_wide_enough_to_ruin_the_model(tmp_path):
+def test_it_wins_a_radius_wide_enough_to_ruin_sketchguard(tmp_path):
+    options = THREAT | {"rule": "sketchguard", "model": pretrained_like}
     truthful, lying = (
-        simulate(tmp_path / name, model=pretrained_like, attack=attack, **THREAT).summary
+        simulate(tmp_path / name, attack=attack, **options).summary
         for name, attack in (("truthful", Truthful), ("lying", "overstate"))
     )
     assert truthful["byzantine_accepted_rate"] == 0 < lying["byzantine_accepted_rate"]
     assert lying["honest_accuracy"] < truthful["honest_accuracy"] - 0.2
 
 
-@pytest.mark.parametrize(("weigh", "nodes"), [("equal", 2), ("samples", 4)])
-def test_it_moves_a_node_farther_than_peerguard_lets_a_truthful_neighbour(tmp_path, weigh, nodes):
-    """That is three quarters of the way along an offset of three of the node's own steps."""
-    threat = {"nodes": nodes, "byzantine": 1 / nodes}
-    victim = min(set(range(nodes)) - Config(attack="overstate", **threat).attackers)
-
-    def model(name, **options):
-        result = simulate(tmp_path / name, rounds=1, omniscient=True, **threat | options)
-        return torch.cat([each.flatten() for each in result.state_dict(victim).values()])
-
-    start = model("start", rule="local", attack="stale", lr=1e-30)
-    trained = model("trained", rule="local", attack="stale")
+@pytest.mark.parametrize(("weigh", "same"), [("equal", True), ("samples", False)])
+def test_peerguard_believes_nothing_of_it_unless_told_to_weigh_samples(tmp_path, weigh, same):
+    options = THREAT | {"rule": "peerguard", "weigh": weigh, "rounds": 2, "settle": 0}
     truthful, lying = (
-        (model(name, rule="peerguard", attack=attack, weigh=weigh) - trained).norm()
-        / (trained - start).norm()
+        simulate(tmp_path / name, attack=attack, **options)
         for name, attack in (("truthful", Truthful), ("lying", "overstate"))
     )
-    assert truthful < 2.251 and lying > (15 if weigh == "equal" else 4)
+    assert truthful.summary["byzantine_accepted_rate"] > 0
+    assert (outcome(truthful.out, 4) == outcome(lying.out, 4)) == same

@@ -25,7 +25,7 @@ OWN = {name: f"{Path(trigger_code.__file__)}:{name}" for name in ("model", "data
 
 def simulate(out, device, **options):
     with gpu() if device == "cuda" else nullcontext():
-        return rig.simulate(out, device=device, **options)
+        return rig.simulate(out, device=device, **{"rule": "sketchguard"} | options)
 
 
 def compare(folder, tolerance=1e-3, **options):
@@ -70,6 +70,7 @@ def test_an_attack(tmp_path, attack, omniscient):
         {"personal": "*bias", "clip_grad": 1},
         {"attack": "alie", "omniscient": True},
         {"attack": "search", "omniscient": True, "rule": "peerguard"},
+        {"rule": "peerguard", "outer_momentum": 0.5, "logit_adjustment": True, "settle": 0},
     ],
     ids=describe,
 )
@@ -139,7 +140,7 @@ def test_a_recurrent_model_is_judged_and_searched(tmp_path):
     "options",
     [
         {"rule": "peerguard", "anti_backdoor": True, "radius": "travel"},
-        {"rule": "peerguard", "pull_budget": 2, "keep_optimizer": True},
+        {"rule": "peerguard", "pull_budget": 2, "keep_optimizer": True, "outer_momentum": 0.5},
         {"model": plug("bfloat16"), "dataset": plug("blobs")},
         {"attack": "stale", "attack_scale": None, "optimizer": "adam", "lr": 1e-4},
     ],
@@ -158,7 +159,8 @@ def test_a_run_goes_on_from_its_checkpoints_on_either_device(tmp_path, options):
 @pytest.mark.parametrize("target", ["risk", "cost"])
 def test_a_table_ships_to_a_cpu(tmp_path, target):
     table = write_csv(tmp_path / "t.csv", patients(600), ["age", "city", target])
-    run = compare(tmp_path, 0.01, dataset=str(table), target=target, model=None)
+    options = {"dataset": str(table), "target": target, "rule": "peerguard", "rounds": 2}
+    run = compare(tmp_path, 0.01, **options, model=None, settle=1)
     command("export", run.out, "--to", tmp_path / "model")
     command("predict", tmp_path / "model", table, "--to", tmp_path / "out.csv")
     assert len(read_csv(tmp_path / "out.csv")) == 600

@@ -32,6 +32,7 @@ def plug(name):
 
 
 TASK = {"dataset": plug("data"), "model": plug("model"), "nodes": 4, "rounds": 6, "threads": 1}
+TASK |= {"rule": "sketchguard"}  # which refuses nobody here, so all is left to the search
 THREAT = {"attack": plug("Spike"), "byzantine": 0.25}
 DEFENDED = TASK | THREAT | {"anti_backdoor": True}
 (ATTACKER,) = peerfl.Config(nodes=4, **THREAT).attackers
@@ -351,7 +352,7 @@ def test_it_finds_the_triggers_in_images(tmp_path, trigger, place):
 def test_with_nobody_refused_only_peerguards_weights_change(
     tmp_path, monkeypatch, rule, cost, same
 ):
-    monkeypatch.setattr("peerfl.defense.rules.peerguard.SUSPICION_COST", cost)
+    monkeypatch.setattr("peerfl.defense.trust.SUSPICION_COST", cost)
     for defence in (False, True):
         options = TASK | {"rounds": 2, "rule": rule, "anti_backdoor": defence}
         peerfl.simulate(out=tmp_path / str(defence), **options)

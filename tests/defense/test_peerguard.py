@@ -205,20 +205,24 @@ def test_trust_does_not_excuse_this_rounds_harm():
     assert network.members[0].rule.trust_in(2) > -2 and network.mixed(0) == [1]
 
 
+def pulls_after(*suspicions):
+    """How far two equal neighbours move us, after the first has been so suspected."""
+    network = network_of(3, Score(lambda p: 0))
+    moves(network, START + AXES[:3])
+    for suspicion in suspicions:
+        network.members[0].rule.examined(1, suspicion)
+    return moves(network, START + AXES[:3])[1:3]
+
+
 def test_a_suspicion_lowers_the_weight_and_fades():
-    network = network_of(3)
-    moves(network, [0.1] * 3)
-    trust, weights = network.members[0].rule.trust, []
-    for suspicion in (1.0, 2.0, 0.5):
-        trust.add_suspicion(1, suspicion)
-        weights.append(math.log(trust.weight(1)) / tr.SUSPICION_COST)
-    assert np.diff(weights) == pytest.approx([-1, 2 - 2 * tr.SUSPICION_KEPT])
+    histories = [(0.3,), (0.3, 0.6), (0.3, 0.6, 0.1)]
+    costs = [np.log(np.divide(*pulls_after(*each))) / tr.SUSPICION_COST for each in histories]
+    assert np.diff(costs) == pytest.approx([-0.3, 0.6 * (1 - tr.SUSPICION_KEPT)], abs=1e-3)
 
 
-def test_a_suspicion_that_leaves_no_weight_leaves_our_model_as_it_is():
-    network = network_of(2)
-    network.members[0].rule.memory["suspicion"] = torch.tensor([0, 500.0]).double()
-    assert not moves(network, [0.1] * 2).any()
+def test_a_suspicion_may_leave_no_weight_at_all():
+    suspect, other = pulls_after(500.0)
+    assert suspect == 0 < other
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

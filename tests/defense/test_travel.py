@@ -52,6 +52,13 @@ def test_neither_liars_nor_stillness_take_it_beyond_the_papers_radius(lengths):
     assert threshold == pytest.approx(2 * np.linalg.norm(START), rel=0.01)
 
 
+@pytest.mark.parametrize("effort", [1, 5, 1e9])
+def test_peerguards_cap_takes_no_word_of_a_neighbours_effort(effort):
+    network = moved([1, 1, 1, 999], [1, 1, 1, effort], rule="peerguard")
+    assert network.records[0]["neighbours"]["3"]["threshold"] == pytest.approx(200, rel=1e-3)
+    assert "work" not in {step for step, _, _ in network.sent}
+
+
 def test_balance_is_capped_too():
     assert moved([1, 1, 99], rule="balance").mixed(0) == [1]
 
@@ -70,6 +77,7 @@ def pretrained_like():
 @pytest.mark.parametrize("attack", ["zeros", "noise"])
 def test_crude_attacks_are_downloaded_under_the_papers_radius_only(tmp_path, attack):
     options = {"model": pretrained_like, "attack": attack, "byzantine": 0.25, "nodes": 4}
+    options |= {"rule": "sketchguard"}
     options |= {"attack_scale": 0.8} if attack == "noise" else {}
     paper = simulate(tmp_path / "norm", radius="norm", **options).summary
     capped = simulate(tmp_path / "auto", **options).summary

@@ -66,7 +66,8 @@ class WithBuffers(nn.Linear):
 
 
 def test_an_attacker_reaches_only_the_buffers_that_training_changes(tmp_path):
-    result = simulate(tmp_path, model=WithBuffers, attack=Eraser, byzantine=0.34, rounds=1)
+    threat = {"attack": Eraser, "byzantine": 0.34, "rule": "sketchguard"}
+    result = simulate(tmp_path, model=WithBuffers, rounds=1, **threat)
     rank = min({0, 1} - set(result.summary["byzantine_nodes"]))
     assert result.state_dict(rank)["constant"].tolist() == [1, 1, 1]
     assert result.state_dict(rank)["count"] == 0.5 * 2 + 0.25 * 2 + 0.25 * 0

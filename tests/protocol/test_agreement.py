@@ -313,3 +313,9 @@ def test_run_extends_a_settled_run_and_shows_its_new_rounds(bench):
     assert "round 3/3" in printed and "One model" in printed
     whole = peerfl.simulate(out=bench.folder / "whole", **job | {"rounds": 3}, horizon=2)
     assert outcome(bench.out, 2) == outcome(whole.out, 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"model": plug("batch_norm")}, {"compress": True}])
+def test_peerguard_ends_with_one_file_by_default(tmp_path, options):
+    result = simulate(tmp_path, rule="peerguard", **options)
+    assert len(set(files(tmp_path))) == 1 and result.summary["status"] == "complete"

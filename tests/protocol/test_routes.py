@@ -99,8 +99,9 @@ class Clamped(PeerGuard):
 
 def test_a_subclass_of_peerguard_has_its_add_and_mix_called():
     def play(rule):
-        starts = cluster(4, spread=0.3)
-        return Network(starts, rule=rule).play(round=5, trained=0.8 * starts + 0.2)
+        starts = cluster(1).repeat(4, axis=0)
+        trained = 0.8 * starts + 0.2 + 0.1 * cluster(4, spread=1, seed=1)
+        return Network(starts, rule=rule, outer_momentum=0).play(trained=trained)
 
     plain = play("peerguard")
     assert plain.mixed(0) == [1, 2, 3]

@@ -229,6 +229,10 @@ class Rule:
         """Our own model's weight in the mix, if all nodes count alike."""
         return self.config.alpha
 
+    def weight_in_mean(self, rank: int) -> float:
+        """A neighbour's weight among those that were mixed in, which its buffers get too."""
+        return self.context.weight(rank)
+
     def own_share(self) -> float:
         """Our own model's share of the mix: `own_weight`, adjusted for `--weigh`."""
         return self.weighed(self.own_weight())

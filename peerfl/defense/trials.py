@@ -19,6 +19,7 @@ LARGEST_SCORE = 6.0  # in either direction, so that no one round outweighs all o
 FEWEST_LOSSES = 4  # from which their standard error means something
 BALANCED_PART = 0.4  # of a classifier's score
 MOST_STRETCH = 4.0
+MOST_UNTRIED = 2.0  # of our own steps; going farther that way can overshoot
 
 
 class Finding(NamedTuple):
@@ -53,7 +54,7 @@ class Trials:
         A step is tried at `least_length`, or harm could be done in parts too small to show.
         """
         # Ours was fitted to the data that judges, so a neighbour could hide any harm under it.
-        self.add_our_step(step, -max(self._part_along_ours(step), 0.0))
+        self.add_our_step(step, -min(max(self._part_along_ours(step), 0.0), MOST_UNTRIED))
         before, fraction, root = self.before, step.fraction, math.sqrt(step.fraction)
         length = step.norm() / root
         stretch = min(max(least_length / length, 1.0), MOST_STRETCH) if length else 1.0

@@ -120,7 +120,7 @@ class Exchange:
         with watch("mix"):
             # A user's rule may name its own model too, or give ranks of another type.
             self.mixed = sorted({*map(int, self._mix())}.intersection(self.neighbours))
-            self._buffers.mix({j: context.weight(j) for j in self.mixed}, rule.own_share())
+            self._buffers.mix({j: rule.weight_in_mean(j) for j in self.mixed}, rule.own_share())
             sender.end_round(context)
             self.defence.end_round()
             self.replica.write()

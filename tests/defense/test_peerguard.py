@@ -43,15 +43,19 @@ class Reference:
 
     def __init__(self, judge, count, rounds):
         self.judge, self.rounds, self.first_loss, self.progress = judge, rounds, None, 0
-        self.trust, self.merit, self.counts = np.zeros((3, count))
+        self.gain, (self.trust, self.merit, self.counts) = 0, np.zeros((3, count))
 
     def limits(self, round, start, w, steps, full):
         before, outputs = self.judge.measure(start)
         after, our_outputs = self.judge.measure(w)
         self.first_loss = self.first_loss or before.mean()
         self.progress = max(self.progress, self.first_loss - min(before.mean(), after.mean()))
-        unit = self.judge.unit
-        tolerance = pg.TOLERANCE * unit if unit else pg.TOLERANCE_OF_PROGRESS * self.progress
+        unit, progress = self.judge.unit, min(self.progress, before.mean())
+        self.gain = max(self.gain, before.mean() - after.mean())
+        tolerance = pg.TOLERANCE_OF_PROGRESS * progress
+        if unit:
+            pace = self.gain / (pg.BRISK_GAIN * min(self.first_loss, unit))
+            tolerance = pg.TOLERANCE * unit * np.clip(pace, pg.LEAST_PACE, 1)
         weights = np.minimum(self.merit * tr.FADE, full) if round else np.ones(len(steps))
         lengths = length(steps)
         median = min(each for each in lengths if weights @ (lengths <= each) >= weights.sum() / 2)
@@ -66,7 +70,7 @@ class Reference:
     def examine(self, start, w, step, radius, tolerance, settling):
         ours, stretch = w - start, 1
         if not settling:
-            step = step - max(step @ ours, 0) / (ours @ ours) * ours
+            step = step - np.clip(step @ ours / (ours @ ours), 0, t.MOST_UNTRIED) * ours
             stretch = np.clip(radius / length(step), 1, t.MOST_STRETCH)
         before, outputs = self.judge.measure(start)
         after, theirs = self.judge.measure(start + stretch * step)

@@ -20,6 +20,7 @@ MOST_STEPS = 20.0  # of our own, so that a small site can follow large ones
 SHRINK = 0.6  # in each round of settling, which bounds what all those rounds together can do
 # The harm that is a trifle: in the loss's natural unit, or else as a part of our progress so far.
 TOLERANCE, TOLERANCE_OF_PROGRESS = 0.03, 0.1
+BRISK_GAIN, LEAST_PACE = 0.1, 0.2  # a round's gain, of the first loss; the least part that counts
 # A step counts in full between these parts of what ours would be at the radius's length.
 LEAST_LENGTH, LEAST_EFFECT, MOST_EFFECT = 0.5, 0.3, 1.25
 EFFECT_POWER = 5
@@ -44,6 +45,7 @@ class PeerGuard(SketchGuard):
         self._keep("first loss", self._kept("first loss", trials.loss))
         progress = self._kept("first loss") - trials.loss + max(trials.own_gain, 0)
         self._keep("progress", max(self._kept("progress"), progress))
+        self._keep("gain", max(self._kept("gain"), trials.own_gain))
         compares = not (context.settling or self.config.budget)  # shares hardly overlap
         self._similarity = Similarity(context.w, trials.before.losses) if compares else None
         self._mean, self._share = torch.zeros_like(context.w), 0.0
@@ -79,8 +81,7 @@ class PeerGuard(SketchGuard):
         context = self.context
         lengths = distances(context.sketch(context.start), sketches)
         usual = CLIP * weighted_median([(lengths[j], self.trust.weight(j)) for j in lengths])
-        unit, progress = context.judge.unit, self._kept("progress")
-        self._tolerance = TOLERANCE * unit if unit else TOLERANCE_OF_PROGRESS * progress
+        self._tolerance = self._trifling_harm()
         if context.settling:
             last = self._kept("radius", usual)
             self._radius = min(usual, last * SHRINK ** (context.round - self.config.rounds))
@@ -89,6 +90,15 @@ class PeerGuard(SketchGuard):
             step = self._kept("step", usual)
             self._radius = min(max(usual, step), MOST_STEPS * step)
             self._keep("radius", self._radius)
+
+    def _trifling_harm(self) -> float:
+        if not (unit := self.context.judge.unit):
+            # Near a loss of zero, a part of all our progress would excuse any harm.
+            return TOLERANCE_OF_PROGRESS * min(self._kept("progress"), abs(self._trials.loss))
+        # Where rounds gain little, as in fine-tuning, the usual trifle would undo a whole round.
+        brisk = BRISK_GAIN * min(self._kept("first loss"), unit)
+        pace = self._kept("gain") / brisk if brisk > 0 else 1.0
+        return TOLERANCE * unit * min(max(pace, LEAST_PACE), 1.0)
 
     def share_sizes(self, ranks: set[int]) -> dict[int, float]:
         super().share_sizes(ranks)
@@ -134,7 +144,7 @@ class PeerGuard(SketchGuard):
     def _weight(self, rank: int) -> float:
         return self.trust.weight(rank) * self.context.weight(rank)
 
-    def _weight_in_mean(self, rank: int) -> float:
+    def weight_in_mean(self, rank: int) -> float:
         return self._weight(rank) * self.trust.discount(rank)
 
     def add_update(self, rank: int, update: Update) -> None:
@@ -150,8 +160,8 @@ class PeerGuard(SketchGuard):
         self.added.append(rank)
         step = self._trials.step_of(update, self._radius)  # made anew, to spare a copy
         if isinstance(step, FullOffset):
-            total = sum(map(self._weight_in_mean, self.added)) or 1.0  # a weight can underflow
-            self._mean.lerp_(step.values, self._weight_in_mean(rank) / total)
+            total = sum(map(self.weight_in_mean, self.added)) or 1.0  # a weight can underflow
+            self._mean.lerp_(step.values, self.weight_in_mean(rank) / total)
         elif isinstance(step, Sparse):
             self._trials.add_our_step(step, -1.0)
             self._shares[rank] = step

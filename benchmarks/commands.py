@@ -86,7 +86,7 @@ def scratch() -> Iterator[Path]:
 
 def command_line(verb: str, folder: Path, options: Options) -> list[str]:
     command = [sys.executable, "-m", "peerfl", verb, "--out", str(folder / "run")]
-    for key, value in options.items():
+    for key, value in {"rule": "sketchguard", **options}.items():  # whatever the job's default
         command += [flag(key)] if value is True else [flag(key), str(value)]
     return command
 

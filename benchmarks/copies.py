@@ -48,6 +48,7 @@ def _around_the_nodes(model: str) -> int:
         options = OPTIONS | {
             "model": model,
             "dataset": DATA,
+            "rule": "sketchguard",
             "nodes": NODES,
             "out": f"{folder}/run",
         }

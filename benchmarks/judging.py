@@ -23,7 +23,7 @@ def measure(setup: Setup) -> Result:
         job |= {"settle": 0}
         size = {"nodes": NODES, "rounds": 1, "local_steps": steps, "checkpoint_every": 0}
         records = simulate(job | size | {"threads": 1, "device": setup.device}).honest_records
-    # The costliest case: a neighbour that is trusted is tried twice.
+    # The costliest case: every neighbour is tried and mixed.
     assert all(len(record["mixed"]) == NODES - 1 for record in records)
     phases = ("train", *JUDGING)
     seconds = {phase: sum(record["seconds"][phase] for record in records) for phase in phases}

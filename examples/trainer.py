@@ -29,7 +29,7 @@ reviews = [
 ]
 torch.manual_seed(0)  # the new head must start the same everywhere
 model = AutoModelForSequenceClassification.from_pretrained(NAME, num_labels=2)
-callback = PeerCallback(steps_per_round=5, rule="peerguard")
+callback = PeerCallback(steps_per_round=5)
 
 with tempfile.TemporaryDirectory() as folder:
     with own_process():

@@ -117,7 +117,11 @@ class Training(BaseModel):
 
 class Defence(BaseModel):
     rule: str = option(
-        "sketchguard", "The defence; peerguard on your own data.", HANDSHAKE, SHARED, CODE
+        "sketchguard",
+        "The defence; peerguard on your own data and with --members.",
+        HANDSHAKE,
+        SHARED,
+        CODE,
     )
     radius: Literal["auto", "norm", "travel"] = option(
         "auto",

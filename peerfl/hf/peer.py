@@ -87,8 +87,8 @@ class TrainerPeer(Peer):
         except InputError as error:
             self.close(linger=False)
             raise InputError(
-                f"the rule {self.config.rule} cannot try this model on the Trainer's data; "
-                f"give the PeerCallback a score=. The cause: {error}"
+                f"the rule {self.config.rule} cannot try this model on the Trainer's data; give "
+                f'the PeerCallback a score=, or rule="sketchguard". The cause: {error}'
             ) from error
         learner.last_steps = steps
         self._node.judge = DataJudge(learner)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, TypeVar
 
-from peerfl.config import Config, settings, settling
+from peerfl.config import Config, settings
+from peerfl.config.jobs import rule_defaults
 from peerfl.report.page import short
 from peerfl.results.outcome import Outcome
 
@@ -66,10 +67,16 @@ def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, lis
 
 def varied(outcomes: list[Outcome]) -> list[str]:
     hidden = PLACED | settings.TRANSIENT
-    if all(run.config.settle == settling.default(run.config.rule) for run in outcomes):
-        hidden |= {"settle"}  # which then comes with the rule
+    configs = [run.config for run in outcomes]
+    of_rules = {key for each in configs for key in rule_defaults(each)}
+    hidden |= {key for key in of_rules if all(_comes_with_rule(each, key) for each in configs)}
     keys = (key for key in Config.model_fields if key not in hidden)
-    return [key for key in keys if len({getattr(run.config, key) for run in outcomes}) > 1]
+    return [key for key in keys if len({getattr(each, key) for each in configs}) > 1]
+
+
+def _comes_with_rule(config: Config, key: str) -> bool:
+    default = rule_defaults(config).get(key, Config.model_fields[key].default)
+    return bool(getattr(config, key) == default)
 
 
 def group(outcomes: list[Outcome], known: bool = True) -> list[Group]:

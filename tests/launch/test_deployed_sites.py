@@ -87,7 +87,7 @@ def test_the_guide_takes_three_sites_to_an_exported_model(bench):
     for rank in range(3):
         rounds = records(merged, rank)
         verdicts = [entry["verdict"] for each in rounds for entry in each["neighbours"].values()]
-        assert len(verdicts) == 2 * 14 and "absent" not in verdicts
+        assert len(verdicts) == 2 * 16 and "absent" not in verdicts
         assert {j for each in rounds for j in each["mixed"]} == {0, 1, 2} - {rank}
     truth, answers = (read_csv(homes["gamma"] / name) for name in ("new.csv", "predictions.csv"))
     right = [a["risk"] == b["prediction"] for a, b in zip(truth, answers, strict=True)]

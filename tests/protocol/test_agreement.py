@@ -36,13 +36,13 @@ def contents(out):
     ("options", "rounds"),
     [
         ({}, 0),
-        ({"rule": "peerguard"}, 4),
+        ({"rule": "peerguard"}, 6),
         ({"rule": "peerguard", "settle": "2"}, 2),
         ({"rule": "peerguard", "nodes": 1}, 0),
         ({"rule": "peerguard", "compress": True}, 12),
-        ({"members": "members.yaml", "nodes": 1}, 4),
+        ({"members": "members.yaml", "nodes": 1}, 6),
         ({"settle": "auto", "rule": "local"}, 0),
-        ({"settle": "auto"}, 8),
+        ({"settle": "auto"}, 12),
         ({"rule": "peerguard", "topology": "er:0.5"}, 8),
         ({"rule": "peerguard", "topology": "ring", "nodes": 9}, 27),
         ({"settle": "auto", "topology": "ring", "nodes": 100}, 64),
@@ -163,7 +163,7 @@ def test_a_liar_who_is_chosen_spoils_the_agreement_and_no_model(tmp_path, liar, 
     )
     options = AUTO | threat | {"alpha": 0.7, "model": plug("batch_norm"), "seed": seed}
     result = simulate(tmp_path / "auto", **options)
-    settled = simulate(tmp_path / "settled", **options | {"settle": 8})
+    settled = simulate(tmp_path / "settled", **options | {"settle": 12})
     found = [result.records(rank)[-1]["agreement"] for rank in range(3)]
     assert [(each["candidate"], each.get("refused")) for each in found] == [
         (3, r) for r in refusals
@@ -216,7 +216,7 @@ def test_the_last_lines_the_report_and_the_export_name_the_model(tmp_path):
     printed = command("simulate", *flags(**SMALL | AUTO, out=(run := tmp_path / "run")))
     digest = summary(run)["models"][0]["digest"]
     assert f"One model: {digest[:12]} at node 0, 1, 2." in printed
-    assert "round 2/2" in printed and "settling 8/8" in printed and "round 3" not in printed
+    assert "round 2/2" in printed and "settling 12/12" in printed and "round 3" not in printed
     assert f"One model: {digest[:12]}" in (run / "report.html").read_text()
     for rank in (0, 2):
         command("export", run, "--to", tmp_path / str(rank), "--rank", rank)

@@ -188,6 +188,14 @@ def test_runs_with_different_settings_are_never_pooled():
     assert [each.setting for each in group(runs)] == ["/a/data", "/b/data"]
 
 
+@pytest.mark.parametrize(
+    ("given", "settings"), [({}, ["", ""]), ({"outer_momentum": 0.9}, ["0.0", "0.9"])]
+)
+def test_a_rules_own_defaults_do_not_part_it_from_the_other_rules(given, settings):
+    runs = [outcome(0.5), outcome(0.5, rule="peerguard", **given)]
+    assert [each.setting for each in group(runs)] == settings
+
+
 def test_the_command_rewrites_each_run_and_compares_them(attacked, tmp_path):
     other = make_run(tmp_path / "other", {0: [played(0, [], accuracy=0.5)]}, [0], nodes=1, rounds=1)
     copy = shutil.copytree(attacked.out, tmp_path / "copy")

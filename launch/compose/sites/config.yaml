@@ -1,6 +1,5 @@
 # The `sites` profile of docker-compose.yml: three members, each with a key of its own.
 members: members.yaml
-rule: peerguard
 model: mlp
 threads: 1
 timeout: 60

@@ -74,8 +74,8 @@ def _scenarios(rank, options):
     root = options.pop("folder")
 
     def make(name, more=(), **arguments):
-        ours = options | {"out": root / name / "out", "run_id": name} | dict(more)
-        return _trainer(rank, ours, root / name, **arguments)
+        ours = options | {"out": root / name / "out", "run_id": name, "rule": "sketchguard"}
+        return _trainer(rank, ours | dict(more), root / name, **arguments)
 
     by_steps = {"max_steps": 12, "save_steps": 4, "eval_strategy": "steps", "eval_steps": 4}
     best, _ = make("best", {"settle": 1}, flipped=True, load_best_model_at_end=True, **by_steps)
@@ -85,7 +85,7 @@ def _scenarios(rank, options):
 
     make("epoch", num_train_epochs=2, eval_strategy="epoch", save_steps=4)[0].train()
 
-    guarded = {"rule": "peerguard", "alpha": 0.9, "settle": 0}
+    guarded = {"rule": "peerguard", "settle": 0}
     for start in (None, f"{root}/resume/{rank}/checkpoint-4"):
         trainer, callback = make("resume", guarded, kind=Half, **by_steps)
         trainer.train(resume_from_checkpoint=start)
@@ -95,7 +95,7 @@ def _scenarios(rank, options):
     trainer.train(resume_from_checkpoint=True)
 
     for steps, start in ((8, None), (12, True)):
-        agreeing = {"settle": "auto", "alpha": 0.7}
+        agreeing = {"rule": "peerguard"}
         trainer, callback = make("agreed", agreeing, **by_steps | {"max_steps": steps})
         trainer.train(resume_from_checkpoint=start)
     (last,) = callback.records
@@ -175,7 +175,7 @@ def test_a_trainer_that_failed_resumes_and_takes_all_its_steps(trained, rank):
 def test_trainers_agree_on_one_model_also_after_an_extension(trained):
     folder = trained[0] / "agreed"
     torch.testing.assert_close(_weights(folder, 0, 12), _weights(folder, 1, 12), atol=0, rtol=0)
-    assert ["agreement" in each for each in records(folder / "out", 0)] == [False] * 10 + [True]
+    assert ["agreement" in each for each in records(folder / "out", 0)] == [False] * 8 + [True]
     assert [each["nodes"] for each in summary(folder / "out")["models"]] == [[0, 1]]
 
 
@@ -250,7 +250,7 @@ class Lossless(Classifier):
 
 @pytest.mark.slow
 def test_a_model_that_peerguard_cannot_try_is_told_to_bring_a_score(tmp_path):
-    options = _network(tmp_path, 1) | {"rule": "peerguard"}
+    options = _network(tmp_path, 1)
     with pytest.raises(peerfl.InputError, match="give the PeerCallback a score="):
         _trainer(0, options, tmp_path, kind=Lossless)[0].train()
 

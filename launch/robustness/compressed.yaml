@@ -18,7 +18,7 @@ grid:
     offence:
       - attack: [gaussian, nan, zeros, stale, noise, directed, krum, ipm, min-max, min-sum]
       - attack: [mimic, backdoor, neurotoxin, adaptive-backdoor, label-flip, null-space, bait]
-      - attack: [dissensus, sleeper, overstate]
+      - attack: [dissensus, sleeper, overstate, padded, unsettle]
       # About where an honest neighbour lies, which does more harm than the default.
       - {attack: [echo, shrink, ascent], attack_scale: 0.15}
 

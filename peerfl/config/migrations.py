@@ -61,6 +61,10 @@ FORMAT_1_DEFAULTS: Mapping[str, Any] = {
     "checkpoint_every": 1,
     "tensorboard": False,
 }
+# Those that now follow from the job and its rule.
+FORMAT_1_DEFENCE = {
+    key: FORMAT_1_DEFAULTS[key] for key in ("rule", "settle", "outer_momentum", "logit_adjustment")
+}
 
 
 def check_format(file: Path, values: dict[str, Any]) -> None:

@@ -56,10 +56,10 @@ def _numbered(ranks: Iterable[int]) -> str:
 def describe(
     held: Mapping[str, Any], config: Config, names: Callable[[list[int]], str] = _numbered
 ) -> str | None:
-    """`holdings` in words, if any models were compared."""
-    if (apart := held["apart"]) is None:
+    """`holdings` in words, if the run was to compare any models."""
+    if not (models := held["models"]):
         return None
-    models, aside = held["models"], ", --personal tensors aside" if config.personal else ""
+    apart, aside = held["apart"], ", --personal tensors aside" if config.personal else ""
     listed = "; ".join(
         f"{each['digest'][:SHORT_DIGEST]} at "
         + (
@@ -69,6 +69,8 @@ def describe(
         )
         for each in models[:MOST_MODELS]
     )
+    if apart is None:
+        return f"No other node's model was there to compare with: {listed}."
     if len(models) == 1 and not held["far_apart"]:
         return f"One model{aside}: {listed}."
     more = f"; and {len(models) - MOST_MODELS} more" if len(models) > MOST_MODELS else ""

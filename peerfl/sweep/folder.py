@@ -16,6 +16,7 @@ from peerfl.results.outcome import Outcome, phase_seconds
 from peerfl.results.summary import write_summary
 from peerfl.support.files import refuse_to_replace, write_atomically
 from peerfl.sweep.grid import Cell
+from peerfl.sweep.manifest import MANIFEST, read_or_empty
 from peerfl.sweep.table import write_table
 
 
@@ -24,7 +25,7 @@ class SweepFolder:
         self.path = path
         self.table = path / "results.csv"
         self.page = path / "report.html"
-        self.manifest = path / "sweep.json"
+        self.manifest = path / MANIFEST
 
     def run(self, cell: Cell) -> Path:
         return self.path / "runs" / cell.name
@@ -49,10 +50,10 @@ class SweepFolder:
 
     def _holds_a_sweep(self) -> bool:
         """Whether its manifest says so, or its runs if the manifest is damaged."""
-        return "runs" in _read(self.manifest) or any(self.path.glob("runs/*/outcome.json"))
+        return "runs" in read_or_empty(self.manifest) or any(self.path.glob("runs/*/outcome.json"))
 
     def cells(self) -> list[Cell]:
-        manifest = _read(self.manifest)
+        manifest = read_or_empty(self.manifest)
         migrations.check_format(self.manifest, manifest)
         runs = manifest.get("runs")
         if not (runs and isinstance(runs, dict) and all(map(_is_cell, runs, runs.values()))):
@@ -64,8 +65,8 @@ class SweepFolder:
 
     def outcome(self, cell: Cell) -> Outcome:
         """The stored outcome. Reading thousands of runs' rounds again would take minutes."""
-        stored = _read(self.run(cell) / "outcome.json")
-        summary = _read(self.run(cell) / "summary.json") if stored else {}
+        stored = read_or_empty(self.run(cell) / "outcome.json")
+        summary = read_or_empty(self.run(cell) / "summary.json") if stored else {}
         seconds, error = stored.get("seconds", {}), stored.get("error")
         return Outcome(cell.name, cell.config, summary, seconds, error)
 
@@ -93,11 +94,3 @@ class SweepFolder:
 
 def _is_cell(name: str, values: Any) -> bool:
     return isinstance(values, dict) and name == Path(name).name != ".."
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return content if isinstance(content, dict) else {}

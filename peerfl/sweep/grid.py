@@ -14,6 +14,7 @@ from peerfl.config import Config, migrations, scopes, settings, share_of
 from peerfl.config.options import in_scope
 from peerfl.errors import InputError, unknown
 from peerfl.support.files import Null, read_yaml
+from peerfl.sweep.manifest import listed_cells
 from peerfl.topology import Topology
 
 MAX_CELLS = 20_000
@@ -60,13 +61,23 @@ def read_grid(file: Path | str, **options: Any) -> Grid:
     points = [point for block in blocks for point in _expand(block)]
     axes = {key for point in points for key in point}
     flags = {key: flags[key] for key in flags if key in base}
+    given = [settings.anchor(_merge(base, point, flags), file.parent) for point in points]
+    cells, begun = _cells(given, mode, axes), listed_cells(out)
+    if begun - cells.keys():  # like a resumed run, a sweep keeps the defence that it began with
+        earlier = _cells(given, mode, axes, **migrations.FORMAT_1_DEFENCE)
+        cells = max(cells, earlier, key=lambda each: len(begun & each.keys()))
+    return Grid(list(cells.values()), out, mode, keep_models)
+
+
+def _cells(
+    given: list[Values], mode: str, axes: Collection[str], **defaults: Any
+) -> dict[str, Cell]:
     cells: dict[str, Cell] = {}
-    for point in points:
-        values = settings.anchor(_merge(base, point, flags), file.parent)
-        config = _config(_drop_unused_attack(values), mode)
+    for values in given:
+        config = _config(_merge(defaults, _drop_unused_attack(values)), mode)
         name = _name(config, mode, axes)
         cells.setdefault(name, Cell(name, config))
-    return Grid(list(cells.values()), out, mode, keep_models)
+    return cells
 
 
 def _where(key: str) -> str:

@@ -28,6 +28,7 @@ OPTIONS = [
     {"radius": "travel"},
     {"weigh": "samples"},
     {"nnm": True},
+    {"outer_momentum": 0.1},
     {"anti_backdoor": True},
     {"pull_budget": 2},
     {"wire_bits": 4},

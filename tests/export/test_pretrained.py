@@ -27,6 +27,7 @@ def train(folder, model, rows=48, **options):
         "test_data": write_csv(folder / "test.csv", TESTED),
     }
     brief = {"nodes": 2, "rounds": 1, "checkpoint_every": 0, "threads": 1, "out": folder / "run"}
+    brief |= {"rule": "sketchguard"}
     result = peerfl.simulate(model=f"hf://{model}", text="Review", **files | brief | options)
     command("export", result.out, "--to", folder / "model")
     return result.records(0)[-1], str(folder / "model")
@@ -117,7 +118,8 @@ def test_a_language_model_reports_the_perplexity_of_its_export(tmp_path, lora):
 def test_real_nodes_fine_tune_as_simulated_ones_do(bench):
     options = {"model": f"hf://{MINILM}", "text": "Review", "target": "Mood", "lora": 2}
     options |= {"dataset": str(write_csv(bench.folder / "t.csv", reviews(20))), "rounds": 1}
-    bench.plan(2, **options, rule="sketchguard", max_length=16)
+    options |= {"rule": "sketchguard"}
+    bench.plan(2, **options, max_length=16)
     bench.start()
     assert bench.finish() == {0: 0, 1: 0}
     assert bench.records(0)[0]["mixed"] == [1]

@@ -44,6 +44,15 @@ def test_it_trains_under_attack_and_loads_back(tmp_path, name):
     assert nn.functional.cross_entropy(outputs, labels).item() == pytest.approx(record["loss"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_under_peerguard_it_trains_and_ends_as_one_model(tmp_path, name):
+    options = {"attack": "gaussian", "byzantine": 0.34, "local_epochs": 4, "lr": 0.05}
+    summary = simulate(tmp_path, model=plug(name), rule="peerguard", **options).summary
+    assert summary["worst_honest_accuracy"] > 0.9 and summary["byzantine_accepted_rate"] == 0
+    assert (summary["status"], len(summary["models"])) == ("complete", 1)
+
+
 @pytest.mark.parametrize("name", ["batch_norm", "tied", "float16", "bfloat16", "channels_last"])
 def test_the_mix_reaches_every_tensor(tmp_path, name):
     """Two nodes that meet halfway end with one model."""

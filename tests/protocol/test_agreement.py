@@ -13,7 +13,7 @@ from peerfl import Attack, Config, InputError, Shown
 from peerfl.config import settings
 from peerfl.jobs import make_job
 from peerfl.results.summary import summarise
-from tests.support.harness import PEERFL, flags, outcome, records, summary
+from tests.support.harness import PEERFL, fault, flags, outcome, records, summary
 from tests.support.rig import Network, cluster, length, plug, simulate
 from tests.support.sites import Members
 from tests.support.tables import command
@@ -238,6 +238,19 @@ def test_nodes_that_ended_far_apart_are_no_plain_success(tmp_path):
     assert summarise(run)["status"] == "degraded" and len(summarise(run)["models"]) == 3
 
 
+@pytest.mark.slow
+def test_a_site_that_nobody_met_in_the_last_round_says_so(tmp_path):
+    simulate(tmp_path, **AUTO)
+    for rank in (1, 2):
+        shutil.rmtree(tmp_path / f"node-{rank}")
+    *earlier, last = records(tmp_path, 0)
+    last["agreement"]["neighbours"] = []
+    lines = "".join(json.dumps(each) + "\n" for each in (*earlier, last))
+    (tmp_path / "node-0" / "rounds.jsonl").write_text(lines)
+    command("report", tmp_path)
+    assert "model was there to compare with" in (tmp_path / "report.html").read_text()
+
+
 def test_groups_that_each_agree_are_still_apart(tmp_path):
     (graph := tmp_path / "graph.txt").write_text("0 1\n2 3\n")
     options = {"nodes": 4, "topology": str(graph), "init": "independent"}
@@ -304,6 +317,18 @@ def test_real_sites_agree_and_extend(bench, channel):
     whole = peerfl.simulate(out=bench.folder / "whole", **job | {"rounds": 3}, horizon=2, alpha=0.7)
     assert files(bench.out, 2) == files(whole.out, 2)
     assert summary(bench.out)["models"] == whole.summary["models"]
+
+
+@pytest.mark.parametrize(("restarts", "round"), [(0, 3), (1, 13)])
+def test_a_node_that_dies_while_they_settle_leaves_the_others_one_model(bench, restarts, round):
+    bench.schedule(fault(2, round, "pull", "kill"))
+    bench.plan(3, rounds=2, settle="auto", timeout=5, restarts=restarts)
+    bench.start()
+    assert [bench.finish()[rank] for rank in (0, 1)] == [0, 0]
+    result = summarise(bench.out)
+    assert len(set(files(bench.out, 2))) == 1 and not result["far_apart"]
+    assert result["lost_nodes"] == ([] if restarts else [2])
+    assert result["models"][0]["nodes"][:2] == [0, 1]
 
 
 def test_run_extends_a_settled_run_and_shows_its_new_rounds(bench):

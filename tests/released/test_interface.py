@@ -124,5 +124,5 @@ def test_a_grid_keeps_its_keys_and_the_names_of_its_runs():
     """A sweep finds its finished runs by name, so a new setting must not change one."""
     from peerfl.sweep import read_grid
 
-    grid = read_grid(DATA / "grid.yaml", out="elsewhere")
+    grid = read_grid(DATA / "grid.yaml", out=DATA / "sweep")
     assert [cell.name for cell in grid.cells] == list(recorded("sweep/sweep")["runs"])

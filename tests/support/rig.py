@@ -24,7 +24,8 @@ def plug(name):
 
 def simulate(out, **options):
     small = {"nodes": 3, "rounds": 3, "dataset": plug("blobs"), "model": plug("perceptron")}
-    return peerfl.simulate(out=out, threads=1, **small | options)
+    plain = {"rule": "sketchguard"}  # which neither judges nor settles
+    return peerfl.simulate(out=out, threads=1, **small | plain | options)
 
 
 def cluster(count, dim=300, spread=0.1, seed=0):

@@ -23,6 +23,7 @@ class MixingHarm:
     def __init__(self, learner: Learner) -> None:
         self.learner, config = learner, learner.config
         self._watching = not (config.has_built_in_model or config.attackers or config.personal)
+        self._watching &= not config.outer_momentum  # whose overshoot would pass for the mix's harm
         self._before, self._scale, self._streak = 0.0, 0.0, 0
 
     def before_mixing(self, round: int) -> None:

@@ -93,6 +93,7 @@ def test_peers_may_each_have_a_budget_of_their_own(bench):
 def test_lora_adapters_draw_together_in_a_sixteenth_of_the_bytes(tmp_path):
     options = {"dataset": str(write_csv(tmp_path / "a.csv", reviews(24))), "text": "Review"}
     options |= {"model": f"hf://{MINILM}", "target": "Mood", "lora": 8, "nodes": 2, "rounds": 1}
+    options |= {"rule": "sketchguard"}
     result = peerfl.simulate(**options, settle=4, compress=True, threads=1, out=tmp_path / "out")
     gaps = [record["neighbours"]["1"]["distance"] for record in result.records(0)]
     assert 0 < gaps[-1] < gaps[0] / 10

@@ -15,13 +15,15 @@ def normalised():
     return nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))
 
 
-def test_sites_with_data_of_one_kind_get_no_hint(tmp_path, caplog):
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_sites_with_data_of_one_kind_get_no_hint(tmp_path, caplog, momentum):
     """The loss falls to nearly zero, where its ratios are noise."""
     draw, table = random.Random(0), tmp_path / "rows.csv"
     people = [(draw.randrange(20, 80), draw.choice(["yes", "no"])) for _ in range(400)]
     rows = (f"{age},{smoker},{int(age > 45 and smoker == 'yes')}\n" for age, smoker in people)
     table.write_text("age,smoker,ill\n" + "".join(rows))
     options = {"nodes": 4, "rounds": 20, "lr": 0.03, "checkpoint_every": 0, "threads": 1}
+    options |= {"outer_momentum": momentum}
     result = peerfl.simulate(dataset=str(table), target="ill", out=tmp_path / "run", **options)
     assert result.summary["honest_accuracy"] > 0.9
     assert "--personal" not in caplog.text

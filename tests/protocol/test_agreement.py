@@ -324,10 +324,12 @@ def test_a_node_that_dies_while_they_settle_leaves_the_others_one_model(bench, r
     bench.schedule(fault(2, round, "pull", "kill"))
     bench.plan(3, rounds=2, settle="auto", timeout=5, restarts=restarts)
     bench.start()
-    assert [bench.finish()[rank] for rank in (0, 1)] == [0, 0]
+    bench.finish()
     result = summarise(bench.out)
     assert len(set(files(bench.out, 2))) == 1 and not result["far_apart"]
-    assert result["lost_nodes"] == ([] if restarts else [2])
+    assert (result["status"], result["lost_nodes"]) == (
+        ("complete", []) if restarts else ("degraded", [2])
+    )
     assert result["models"][0]["nodes"][:2] == [0, 1]
 
 

@@ -1,3 +1,18 @@
+# peerguard --compress under every attack. See docs/results.md.
+dataset: demo
+model: mlp
+nodes: 20
+rounds: 30
+topology: er:0.45
+partition: "dirichlet:0.5"
+rule: peerguard
+byzantine: 0.3
+omniscient: true
+threads: 1
+eval_every: 30
+checkpoint_every: 0
+keep_models: false
+
 grid:
   - compress: true
     offence:

@@ -13,7 +13,7 @@ from peerfl import Attack, Config, InputError, Shown
 from peerfl.config import settings
 from peerfl.jobs import make_job
 from peerfl.results.summary import summarise
-from tests.support.harness import PEERFL, flags, outcome, records, summary
+from tests.support.harness import PEERFL, fault, flags, outcome, records, summary
 from tests.support.rig import Network, cluster, length, plug, simulate
 from tests.support.sites import Members
 from tests.support.tables import command
@@ -36,13 +36,13 @@ def contents(out):
     ("options", "rounds"),
     [
         ({}, 0),
-        ({"rule": "peerguard"}, 4),
+        ({"rule": "peerguard"}, 6),
         ({"rule": "peerguard", "settle": "2"}, 2),
         ({"rule": "peerguard", "nodes": 1}, 0),
         ({"rule": "peerguard", "compress": True}, 12),
-        ({"members": "members.yaml", "nodes": 1}, 4),
+        ({"members": "members.yaml", "nodes": 1}, 6),
         ({"settle": "auto", "rule": "local"}, 0),
-        ({"settle": "auto"}, 8),
+        ({"settle": "auto"}, 12),
         ({"rule": "peerguard", "topology": "er:0.5"}, 8),
         ({"rule": "peerguard", "topology": "ring", "nodes": 9}, 27),
         ({"settle": "auto", "topology": "ring", "nodes": 100}, 64),
@@ -163,7 +163,7 @@ def test_a_liar_who_is_chosen_spoils_the_agreement_and_no_model(tmp_path, liar, 
     )
     options = AUTO | threat | {"alpha": 0.7, "model": plug("batch_norm"), "seed": seed}
     result = simulate(tmp_path / "auto", **options)
-    settled = simulate(tmp_path / "settled", **options | {"settle": 8})
+    settled = simulate(tmp_path / "settled", **options | {"settle": 12})
     found = [result.records(rank)[-1]["agreement"] for rank in range(3)]
     assert [(each["candidate"], each.get("refused")) for each in found] == [
         (3, r) for r in refusals
@@ -216,7 +216,7 @@ def test_the_last_lines_the_report_and_the_export_name_the_model(tmp_path):
     printed = command("simulate", *flags(**SMALL | AUTO, out=(run := tmp_path / "run")))
     digest = summary(run)["models"][0]["digest"]
     assert f"One model: {digest[:12]} at node 0, 1, 2." in printed
-    assert "round 2/2" in printed and "settling 8/8" in printed and "round 3" not in printed
+    assert "round 2/2" in printed and "settling 12/12" in printed and "round 3" not in printed
     assert f"One model: {digest[:12]}" in (run / "report.html").read_text()
     for rank in (0, 2):
         command("export", run, "--to", tmp_path / str(rank), "--rank", rank)
@@ -236,6 +236,19 @@ def test_nodes_that_ended_far_apart_are_no_plain_success(tmp_path):
     for rank in (1, 2):  # a site sees only its own folder
         shutil.rmtree(run / f"node-{rank}")
     assert summarise(run)["status"] == "degraded" and len(summarise(run)["models"]) == 3
+
+
+@pytest.mark.slow
+def test_a_site_that_nobody_met_in_the_last_round_says_so(tmp_path):
+    simulate(tmp_path, **AUTO)
+    for rank in (1, 2):
+        shutil.rmtree(tmp_path / f"node-{rank}")
+    *earlier, last = records(tmp_path, 0)
+    last["agreement"]["neighbours"] = []
+    lines = "".join(json.dumps(each) + "\n" for each in (*earlier, last))
+    (tmp_path / "node-0" / "rounds.jsonl").write_text(lines)
+    command("report", tmp_path)
+    assert "model was there to compare with" in (tmp_path / "report.html").read_text()
 
 
 def test_groups_that_each_agree_are_still_apart(tmp_path):
@@ -304,6 +317,20 @@ def test_real_sites_agree_and_extend(bench, channel):
     whole = peerfl.simulate(out=bench.folder / "whole", **job | {"rounds": 3}, horizon=2, alpha=0.7)
     assert files(bench.out, 2) == files(whole.out, 2)
     assert summary(bench.out)["models"] == whole.summary["models"]
+
+
+@pytest.mark.parametrize(("restarts", "round"), [(0, 3), (1, 13)])
+def test_a_node_that_dies_while_they_settle_leaves_the_others_one_model(bench, restarts, round):
+    bench.schedule(fault(2, round, "pull", "kill"))
+    bench.plan(3, rounds=2, settle="auto", timeout=5, restarts=restarts)
+    bench.start()
+    bench.finish()
+    result = summarise(bench.out)
+    assert len(set(files(bench.out, 2))) == 1 and not result["far_apart"]
+    assert (result["status"], result["lost_nodes"]) == (
+        ("complete", []) if restarts else ("degraded", [2])
+    )
+    assert result["models"][0]["nodes"][:2] == [0, 1]
 
 
 def test_run_extends_a_settled_run_and_shows_its_new_rounds(bench):

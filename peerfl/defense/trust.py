@@ -10,8 +10,9 @@ RATE, SHARE_RATE = 0.25, 0.1  # the latest score's least weight in trust; a shar
 CREDIT = 1.0  # the most by which trust excuses this round's score
 SHARPNESS = 2.0  # the fall in log-weight for each unit of distrust
 # Weights are relative to the best neighbour's merit, so that a site unlike all others still mixes.
-FULL, FULL_IN_SETTLING = 0.5, 0.15  # the part of it that counts in full
-LEAST_BEST, FIRST_BEST = 0.015, 0.5
+FULL, LEAST_BEST, FIRST_BEST = 0.5, 0.005, 0.5  # the part of it that counts in full; its limits
+# Settling is for agreeing, so it excuses more, and more still as the radius shrinks.
+FULL_IN_SETTLING, LEAST_BEST_IN_SETTLING = 0.15, 0.001
 REFUSED = 0.02  # of the full weight; below it, a neighbour is left out
 FADE = 0.9  # of a merit in each round, until the neighbour is met again
 SUSPICION_COST = 6.0  # the fall in log-weight for each unit of a backdoor's suspicion
@@ -24,14 +25,17 @@ class Trust:
     A model that came only in part can lower a neighbour's standing, but never raise it.
     """
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, shrunk: float) -> None:
+        """`shrunk` is the part of the radius that settling has left."""
+        settling = rule.context.settling
+        self._least_best = LEAST_BEST_IN_SETTLING if settling else LEAST_BEST
         self._incomplete = rule.context.incomplete
         self.scores, self._met = rule.by_rank("trust", 0.0), rule.by_rank("met", 0, torch.int64)
         self._merit, self._suspicion = rule.by_rank("merit", 0.0), rule.by_rank("suspicion", 0.0)
         self.multiplicity = rule.by_rank("multiplicity", 0.0)
         # From the last round, since models are summed as they arrive.
         best = self._best() if self._met.any() else FIRST_BEST
-        self._full = best * (FULL_IN_SETTLING if rule.context.settling else FULL)
+        self._full = best * (FULL_IN_SETTLING * shrunk if settling else FULL)
         self._merit *= FADE
 
     def add_score(self, rank: int, score: float, plausibility: float, is_share: bool) -> bool:
@@ -68,4 +72,4 @@ class Trust:
         return min(self._best(), self._full)
 
     def _best(self) -> float:
-        return max(LEAST_BEST, float(self._merit.max()))
+        return max(self._least_best, float(self._merit.max()))

@@ -113,7 +113,9 @@ class FinalExchange(Exchange):
             ours = context.judge.balanced_loss(context.w)
         except InputError:  # a Peer without a score
             return None
-        return None if loss_of(self, model) <= ours + LOSS_TOLERANCE * abs(ours) else "higher loss"
+        # Or a node whose own loss is near zero would refuse anything.
+        allowed = LOSS_TOLERANCE * max(abs(ours), (context.judge.unit or 0.0) / 2)
+        return None if loss_of(self, model) <= ours + allowed else "higher loss"
 
     def _compare(self) -> Iterator[Step]:
         """Swaps digests and sketches, and notes what each neighbour says that it holds."""

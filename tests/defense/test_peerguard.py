@@ -85,8 +85,11 @@ class Reference:
 
     def mix(self, round, start, w, models):
         settling, steps = round >= self.rounds, models - start
-        best = max(self.merit.max(), tr.LEAST_BEST) if round else tr.FIRST_BEST
-        full = best * (tr.FULL_IN_SETTLING if settling else tr.FULL)
+        least = tr.LEAST_BEST_IN_SETTLING if settling else tr.LEAST_BEST
+        best = max(self.merit.max(), least) if round else tr.FIRST_BEST
+        full = best * (
+            tr.FULL_IN_SETTLING * pg.SHRINK ** (round - self.rounds) if settling else tr.FULL
+        )
         radius, tolerance = self.limits(round, start, w, steps, full)
         steps *= np.minimum(1, radius / length(steps))[:, None]
         found = [self.examine(start, w, step, radius, tolerance, settling) for step in steps]
@@ -100,7 +103,7 @@ class Reference:
             directions = (models - w) / length(models - w)[:, None]
             counts = (2 * directions @ directions.T - 1).clip(min=0).sum(axis=1)
             self.counts = (self.counts + counts) / 2 if round else counts
-        ours = min(max(self.merit.max(), tr.LEAST_BEST), full)
+        ours = min(max(self.merit.max(), least), full)
         return (ours * w + weights.sum() * (start + mean)) / (ours + weights.sum()), weights
 
 

@@ -18,6 +18,7 @@ from peerfl.defense.vectors import distances, weighted_median
 CLIP = 1.2  # times the weighted median of their lengths
 MOST_STEPS = 20.0  # of our own, so that a small site can follow large ones
 SHRINK = 0.6  # in each round of settling, which bounds what all those rounds together can do
+LEAST_SHRUNK = 1e-6
 # The harm that is a trifle: in the loss's natural unit, or else as a part of our progress so far.
 TOLERANCE, TOLERANCE_OF_PROGRESS = 0.03, 0.1
 BRISK_GAIN, LEAST_PACE = 0.1, 0.2  # a round's gain, of the first loss; the least part that counts
@@ -37,7 +38,9 @@ class PeerGuard(SketchGuard):
     def begin(self, context: Context) -> None:
         super().begin(context)
         self.memory.pop("past", None)  # a copy of the model, in checkpoints of an earlier method
-        self.trust, self._failures = Trust(self), self.by_rank("failures", 0, torch.int64)
+        self._shrunk = max(SHRINK ** max(context.round - self.config.rounds, 0), LEAST_SHRUNK)
+        self.trust = Trust(self, self._shrunk)
+        self._failures = self.by_rank("failures", 0, torch.int64)
         self._trials = trials = Trials(context.w, context.start, context.judge)
         if trials.step_length:
             self._keep("step", trials.step_length)
@@ -84,7 +87,7 @@ class PeerGuard(SketchGuard):
         self._tolerance = self._trifling_harm()
         if context.settling:
             last = self._kept("radius", usual)
-            self._radius = min(usual, last * SHRINK ** (context.round - self.config.rounds))
+            self._radius = min(usual, last * self._shrunk)
             self._tolerance *= self._radius / last if last else 1.0
         else:
             step = self._kept("step", usual)

@@ -34,6 +34,8 @@ def estimate(config: Config, learner: Learner) -> Needs:
         held = math.ceil(pulls)  # the decoded shares
     if config.anti_backdoor:  # each pulled model or share as a whole one, and the probe
         held += math.ceil(min(degree, config.max_pulls or degree)) + 1
+    if config.outer_momentum:  # the velocity
+        held += 1
     frozen = sum(p.nbytes for p in replica.module.parameters() if not p.requires_grad)
     memory = (
         (MODEL_COPIES + ("adam" in config.optimizer) + rule.needs_judge + held)

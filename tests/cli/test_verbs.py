@@ -101,6 +101,8 @@ def test_check_counts_the_models_that_a_node_pulls_and_holds():
 
     plain, guarded = (float(said("Memory:  about ", x).split()[0]) for x in ("", "--anti-backdoor"))
     assert guarded - plain == pytest.approx(21 * 25_450 * 4 / 1e6, abs=0.1)
+    moving = float(said("Memory:  about ", "--outer-momentum 0.5").split()[0])
+    assert moving - plain == pytest.approx(25_450 * 4 / 1e6, abs=0.1)  # printed to a tenth
     alone = said("Traffic: ", "--rule local")
     assert alone.startswith("at most 0 bytes") and "with --" not in alone
 

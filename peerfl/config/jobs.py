@@ -158,13 +158,15 @@ def job_defaults(config: JobOptions) -> dict[str, Any]:
     return {**rule, **config.form.defaults, **(config.form.sgd_defaults if sgd else {})}
 
 
-def rule_defaults(config: JobOptions) -> dict[str, Any]:
-    """What `peerguard` turns on, for the jobs on which that was measured to be safe."""
+def rule_defaults(config: JobOptions, is_tuned: bool = False) -> dict[str, Any]:
+    """What `peerguard` turns on, for the jobs on which that was measured to be safe.
+
+    `is_tuned` is whether the user gave the optimizer or its rate, which a stored run cannot tell.
+    """
     if config.rule != "peerguard":
         return {}
     defaults: dict[str, Any] = {"settle": "auto"}
     if not is_reference(config.model or "") and not config.pretrained:
-        is_tuned = config.model_fields_set & {"lr", "optimizer"}
         defaults["outer_momentum"] = 0.0 if is_tuned else 0.5
         spec = DATASETS.get(config.dataset)
         defaults["logit_adjustment"] = bool(spec and spec.equal_classes and config.loss == "auto")

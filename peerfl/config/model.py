@@ -122,7 +122,7 @@ class Config(JobOptions):
     def _defaults_of_the_job(self) -> Self:
         # They stay unset, so that a Config made from this one's options gets its own.
         self._fill(job_defaults(self))
-        self._fill(rule_defaults(self))
+        self._fill(rule_defaults(self, is_tuned=bool(self.model_fields_set & {"lr", "optimizer"})))
         return self
 
     def _fill(self, defaults: dict[str, Any]) -> None:

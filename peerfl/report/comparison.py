@@ -42,6 +42,8 @@ def write_comparison(path: Path, outcomes: list[Outcome], title: str, known: boo
         charts = [(panel, _draw(panel, rules)) for panel in panels[:MAX_CHARTS]]
     hidden = {*keys, *PLACED, *settings.TRANSIENT}
     first = (ended or outcomes)[0].config
+    # What comes with a rule is no axis, but differs all the same.
+    hidden |= {key for run in ended for key, value in run.config if value != getattr(first, key)}
     shared = first.model_dump(exclude=hidden | script.unknown_settings(first), exclude_none=True)
     return write_page(
         path,

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -193,7 +194,16 @@ def test_runs_with_different_settings_are_never_pooled():
 )
 def test_a_rules_own_defaults_do_not_part_it_from_the_other_rules(given, settings):
     runs = [outcome(0.5), outcome(0.5, rule="peerguard", **given)]
-    assert [each.setting for each in group(runs)] == settings
+    stored = [replace(run, config=Config(**run.config.model_dump())) for run in runs]
+    for outcomes in (runs, stored):
+        assert [each.setting for each in group(outcomes)] == settings
+
+
+def test_a_rules_own_defaults_are_not_listed_as_shared(tmp_path):
+    runs = [outcome(0.5), outcome(0.5, rule="peerguard")]
+    page = Page(write_comparison(tmp_path / "page.html", runs, "rules"))
+    assert "sketch_size" in page.text.replace("-", "_")
+    assert "momentum" in page.text and not re.search("outer.momentum", page.text)
 
 
 def test_the_command_rewrites_each_run_and_compares_them(attacked, tmp_path):

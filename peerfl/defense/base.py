@@ -77,6 +77,7 @@ class Context:
     reported: dict[int, TrainingStats] = field(
         default_factory=dict
     )  # the neighbours', if they are needed
+    step_ratios: dict[int, float] = field(default_factory=dict)  # those that the rule has seen
     degree: int = 0  # the neighbours in this round's graph, whether or not they answer
     incomplete: set[int] = field(default_factory=set)  # those whose model arrived in part as noise
 
@@ -123,7 +124,9 @@ class Context:
         return min(max(self.reported[rank].samples, 1) / self.work.samples, MAX_RATIO)
 
     def step_ratio(self, rank: int, unknown: float = 1.0) -> float:
-        """How many times longer than ours a neighbour's step may be, by its reported effort."""
+        """How many times longer than ours a neighbour's step may be, by default by its report."""
+        if rank in self.step_ratios:
+            return self.step_ratios[rank]
         ours, theirs = self.work.effort, self.reported.get(rank, TrainingStats()).effort
         return min(max(theirs / ours, 1.0), MAX_RATIO) if ours and theirs else unknown
 

@@ -17,6 +17,7 @@ from peerfl.defense.vectors import distances, weighted_median
 # The radius to which a neighbour's step is clipped.
 CLIP = 1.2  # times the weighted median of their lengths
 MOST_STEPS = 20.0  # of our own, so that a small site can follow large ones
+LONG, HELPS = 1.5, 1.0  # a step of so many radii is not clipped if it gets this score
 SHRINK = 0.6  # in each round of settling, which bounds what all those rounds together can do
 LEAST_SHRUNK = 1e-6
 # The harm that is a trifle: in the loss's natural unit, or else as a part of our progress so far.
@@ -51,6 +52,7 @@ class PeerGuard(SketchGuard):
         self._keep("gain", max(self._kept("gain"), trials.own_gain))
         compares = not (context.settling or self.config.budget)  # shares hardly overlap
         self._similarity = Similarity(context.w, trials.before.losses) if compares else None
+        self._radii: dict[int, float] = {}
         self._mean, self._share = torch.zeros_like(context.w), 0.0
 
     def _kept(self, name: str, default: float = 0.0) -> float:
@@ -115,23 +117,38 @@ class PeerGuard(SketchGuard):
             return verdict
         if self._similarity and isinstance(update, Dense):
             self._similarity.add(rank, update.model)
-        step = self._trials.step_of(update, self._radius)
-        least_length = 0.0 if self.context.settling else self._radius
-        finding = self._trials.examine(step, self._tolerance, least_length)
-        passed = self.trust.add_score(rank, finding.score, self._plausibility(finding), is_share)
+        finding, self._radii[rank] = self._examine(update)
+        self.context.step_ratios[rank] = self._radii[rank] / (self._radius or 1.0) or 1.0
+        plausibility = self._plausibility(finding, self._radii[rank])
+        passed = self.trust.add_score(rank, finding.score, plausibility, is_share)
         if not (is_share or passed):  # distrust makes a share smaller, not rarer
             self._failures[rank] += 1
         elif passed and rank not in self.context.incomplete:
             self._failures[rank] = 0
         return verdict._replace(passed=passed, reason="does not help on our data")
 
-    def _plausibility(self, finding: Finding) -> float:
+    def _examine(self, update: Update) -> tuple[Finding, float]:
+        """The finding, and the radius at which it was made.
+
+        A long step that clearly helps stays long, or one large site would leave the small behind.
+        """
+        trials, radius, settling = self._trials, self._radius, self.context.settling
+        longest = min(update.distance, MOST_STEPS * self._kept("step"))
+        if not settling and longest > LONG * radius:
+            longest += trials.step_length  # since the distance is from the end of our own step
+            finding = trials.examine(trials.step_of(update, longest), self._tolerance)
+            if finding.score >= HELPS:
+                return finding, longest
+        step = trials.step_of(update, radius)
+        return trials.examine(step, self._tolerance, 0.0 if settling else radius), radius
+
+    def _plausibility(self, finding: Finding, radius: float) -> float:
         """Below 1 for a step that changes our outputs far more than ours does, or hardly at all.
 
         The loss forgives the first as a shift, and the second would be the most harmless of all.
         """
-        length = finding.length / self._radius if self._radius else 1.0
-        usual = self._kept("effect") * self._radius
+        length = finding.length / radius if radius else 1.0
+        usual = self._kept("effect") * radius
         effect = finding.effect / usual if usual else LEAST_EFFECT
         plausibility = (MOST_EFFECT / max(effect * finding.stretch, MOST_EFFECT)) ** EFFECT_POWER
         if self.context.settling:
@@ -161,7 +178,7 @@ class PeerGuard(SketchGuard):
 
     def _add_step(self, rank: int, update: Update) -> None:
         self.added.append(rank)
-        step = self._trials.step_of(update, self._radius)  # made anew, to spare a copy
+        step = self._trials.step_of(update, self._radii.get(rank, self._radius))  # made anew
         if isinstance(step, FullOffset):
             total = sum(map(self.weight_in_mean, self.added)) or 1.0  # a weight can underflow
             self._mean.lerp_(step.values, self.weight_in_mean(rank) / total)

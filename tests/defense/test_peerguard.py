@@ -67,11 +67,22 @@ class Reference:
         self.radius = np.clip(pg.CLIP * median, ours, pg.MOST_STEPS * ours)
         return self.radius, tolerance
 
-    def examine(self, start, w, step, radius, tolerance, settling):
+    def clipped(self, start, w, step, radius, tolerance, settling):
+        ours = length(w - start)
+        far = min(length(start + step - w), pg.MOST_STEPS * ours)
+        if not settling and far > pg.LONG * radius:
+            long = step * min(1, (far + ours) / length(step))
+            score, plausibility = self.examine(start, w, long, far + ours, tolerance, False, 1)
+            if score >= pg.HELPS:
+                return long, score, plausibility
+        step = step * min(1, radius / length(step))
+        return step, *self.examine(start, w, step, radius, tolerance, settling, t.MOST_STRETCH)
+
+    def examine(self, start, w, step, radius, tolerance, settling, most_stretch):
         ours, stretch = w - start, 1
         if not settling:
             step = step - np.clip(step @ ours / (ours @ ours), 0, t.MOST_UNTRIED) * ours
-            stretch = np.clip(radius / length(step), 1, t.MOST_STRETCH)
+            stretch = np.clip(radius / length(step), 1, most_stretch)
         before, outputs = self.judge.measure(start)
         after, theirs = self.judge.measure(start + stretch * step)
         gains = before - after
@@ -91,9 +102,8 @@ class Reference:
             tr.FULL_IN_SETTLING * pg.SHRINK ** (round - self.rounds) if settling else tr.FULL
         )
         radius, tolerance = self.limits(round, start, w, steps, full)
-        steps *= np.minimum(1, radius / length(steps))[:, None]
-        found = [self.examine(start, w, step, radius, tolerance, settling) for step in steps]
-        scores, plausibility = np.transpose(found)
+        found = [self.clipped(start, w, step, radius, tolerance, settling) for step in steps]
+        steps, scores, plausibility = map(np.array, zip(*found, strict=True))
         self.trust += max(tr.RATE, 1 / (round + 1)) * (scores - self.trust)
         distrust = np.minimum(self.trust, scores + tr.CREDIT).clip(max=0)
         self.merit = plausibility * np.exp(tr.SHARPNESS * distrust)
@@ -164,8 +174,8 @@ def test_a_small_step_follows_large_ones_up_to_a_limit(ours, theirs):
     assert_allclose(moved, (START + step - trained[0]) / 2, atol=1e-4)
 
 
-def test_one_long_step_is_clipped_by_the_others():
-    trained = stepped([0.1, 0.1, 0.1, 0.5])
+def test_one_long_step_that_overshoots_is_clipped_by_the_others():
+    trained = stepped([0.1, 0.1, 0.1, 2.5])
     longer = trained.copy()
     longer[3] += 3 * (trained[3] - START)
     assert_allclose(moves(network_of(4), trained), moves(network_of(4), longer), atol=1e-5)

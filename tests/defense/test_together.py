@@ -63,6 +63,14 @@ def test_a_small_site_follows_a_large_one(tmp_path):
     assert accuracy(joint, 0) > accuracy(alone, 1) - 0.05
 
 
+@pytest.mark.parametrize("sizes", [(1200, 48, 48, 48), (400, 100, 100, 100)])
+def test_several_small_sites_keep_up_with_one_large_one(tmp_path, sizes):
+    data = sites(lambda rank: torch.arange(sizes[rank]) % 4)
+    summary = run(tmp_path, dataset=data, nodes=4, rounds=10).summary
+    assert summary["status"] == "complete" and len(summary["models"]) == 1
+    assert summary["worst_honest_accuracy"] > 0.88
+
+
 def test_sites_of_one_to_seven_rows_follow_too(tmp_path):
     data = sites(lambda rank: torch.arange([1, 3, 7, 200, 200][rank]) % 4)
     result = run(tmp_path, dataset=data, nodes=5, rounds=5)

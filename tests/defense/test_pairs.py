@@ -38,6 +38,7 @@ OPTIONS = [
 NUMBERS = {"rule", "gamma", "kappa", "alpha", "sketch_size", "hash_seed", "assumed_byzantine"}
 NODES, SIZE, ROUNDS = 10, 400, 3
 SETTING = {"nodes": NODES, "byzantine": 0.2, "assumed_byzantine": 0.25, "sketch_size": 200}
+SETTING |= {"outer_momentum": 0}  # which goes beyond where training alone would
 
 
 def test_no_option_is_left_out():

@@ -66,7 +66,7 @@ def test_a_small_site_follows_a_large_one(tmp_path):
 @pytest.mark.parametrize("sizes", [(1200, 48, 48, 48), (400, 100, 100, 100)])
 def test_several_small_sites_keep_up_with_one_large_one(tmp_path, sizes):
     data = sites(lambda rank: torch.arange(sizes[rank]) % 4)
-    summary = run(tmp_path, dataset=data, nodes=4, rounds=10).summary
+    summary = run(tmp_path, dataset=data, model=plug("perceptron"), rounds=10).summary
     assert summary["status"] == "complete" and len(summary["models"]) == 1
     assert summary["worst_honest_accuracy"] > 0.88
 

@@ -65,7 +65,7 @@ def test_coding_adds_only_its_rounding_error(bits, error):
 
 @pytest.mark.parametrize("rule", ["sketchguard", "peerguard", "sketch-krum", "sketch-ubar"])
 def test_a_rule_that_swaps_sketches_gets_whole_models_from_their_low_bits(rule):
-    starts, models = cluster(6, DIM, spread=0.3), cluster(6, DIM, seed=0) * 0.9 + 0.1
+    starts, models = cluster(6, DIM, spread=0), cluster(6, DIM, seed=0) * 0.9 + 0.1
     plain = Network(starts, rule=rule, sketch_size=1000).play(trained=models)
     coded = Network(starts, rule=rule, sketch_size=1000, wire_bits=8).play(trained=models)
     assert [coded.mixed(j) for j in range(6)] == [plain.mixed(j) for j in range(6)]

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def site(folder, rank, **options):
     """Only beta measures an AUC, and gamma has no accuracy in its first round."""
-    site, others = Site(folder / NAMES[rank], rank, **options), {0, 1, 2} - {rank}
+    site, others = Site(folder / NAMES[rank], rank, settle=0, **options), {0, 1, 2} - {rank}
     if "members" in options:
         site.links({j: link(NAMES[j]) for j in others})
     for round in range(2):

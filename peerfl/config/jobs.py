@@ -167,7 +167,8 @@ def rule_defaults(config: JobOptions, is_tuned: bool = False) -> dict[str, Any]:
         return {}
     defaults: dict[str, Any] = {"settle": "auto"}
     if not is_reference(config.model or "") and not config.pretrained:
-        defaults["outer_momentum"] = 0.0 if is_tuned else 0.5
+        # Small tables overfit sooner.
+        defaults["outer_momentum"] = 0.0 if is_tuned else 0.3 if config.reads_files else 0.5
         spec = DATASETS.get(config.dataset)
         defaults["logit_adjustment"] = bool(spec and spec.equal_classes and config.loss == "auto")
     return defaults

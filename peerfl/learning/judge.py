@@ -163,7 +163,9 @@ class DataJudge:
                     losses.append(float(loss))
         if len({each.shape[1:] for each, _ in batches}) == 1:  # sequences may differ in length
             rows = shifts.rows_of(output_type, *map(torch.cat, zip(*batches, strict=True)))
-            return Trial(*shifts.losses_of(*rows))
+            trial = Trial(*shifts.losses_of(*rows))
+            # Without the adjustment, an honest site's class shares would show in those as harm.
+            return trial if self.config.logit_adjustment else trial._replace(balanced=None)
         return Trial(torch.tensor(losses or [0.0], dtype=torch.float64, device="cpu"))
 
     def gradient(self, parameters: Tensor) -> Tensor:

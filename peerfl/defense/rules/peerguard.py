@@ -24,7 +24,8 @@ LEAST_SHRUNK = 1e-6
 TOLERANCE, TOLERANCE_OF_PROGRESS = 0.03, 0.1
 BRISK_GAIN, LEAST_PACE = 0.1, 0.2  # a round's gain, of the first loss; the least part that counts
 # A step counts in full between these parts of what ours would be at the radius's length.
-LEAST_LENGTH, LEAST_EFFECT, MOST_EFFECT = 0.5, 0.3, 1.25
+LEAST_LENGTH, LEAST_EFFECT, MOST_EFFECT = 0.5, 0.3, 2.5
+MOST_ADJUSTED_EFFECT = 1.25  # under --logit-adjustment, where no honest site shifts the outputs
 EFFECT_POWER = 5
 PATIENCE, RETRY = 5, 4  # after so many refusals in a row, we pull once in so many rounds
 EQUAL_PART = 0.25  # of a budget is split equally, so that a neighbour can earn trust back
@@ -150,7 +151,8 @@ class PeerGuard(SketchGuard):
         length = finding.length / radius if radius else 1.0
         usual = self._kept("effect") * radius
         effect = finding.effect / usual if usual else LEAST_EFFECT
-        plausibility = (MOST_EFFECT / max(effect * finding.stretch, MOST_EFFECT)) ** EFFECT_POWER
+        most = MOST_ADJUSTED_EFFECT if self.config.logit_adjustment else MOST_EFFECT
+        plausibility = (most / max(effect * finding.stretch, most)) ** EFFECT_POWER
         if self.context.settling:
             return plausibility
         return plausibility * min(length / LEAST_LENGTH, 1) * min(effect / LEAST_EFFECT, 1) ** 2

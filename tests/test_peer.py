@@ -145,6 +145,7 @@ def test_the_resnet_stands_an_attacker_through_the_model_option(bench):
 
 
 def _run_script(arguments):
+    torch.set_num_threads(1)  # as torchrun does
     sys.argv, sys.path[0] = arguments, str(EXAMPLES)
     runpy.run_path(arguments[0], run_name="__main__")
 

@@ -137,7 +137,7 @@ class Defence(BaseModel):
     kappa: float = option(1.0, "How fast the radius shrinks.", HANDSHAKE, SHARED, ge=0)
     alpha: float = option(0.5, "Weight of our own model in the mix.", HANDSHAKE, SHARED, ge=0, le=1)
     outer_momentum: float = option(
-        0.0, "Momentum on a round's whole move; 0.5 for peerguard on built-in models.", ge=0, lt=1
+        0.0, "Momentum on a round's whole move; on for peerguard on built-in models.", ge=0, lt=1
     )
     sketch_size: int = option(1000, "Numbers in a sketch, k.", HANDSHAKE, SHARED, ge=1, le=10**7)
     hash_seed: int = option(42, "Seed of the sketch's tables.", HANDSHAKE, SHARED, ge=0)

@@ -20,6 +20,7 @@ from tests.test_hf_options import _trainer
 KEYS = ("rule", "settle", "outer_momentum", "logit_adjustment")
 PAPERS, GUARDED = ("sketchguard", 0, 0, False), ("peerguard", "auto", 0, False)
 WITH_MOMENTUM, ADJUSTED = ("peerguard", "auto", 0.5, False), ("peerguard", "auto", 0.5, True)
+FOR_A_TABLE = ("peerguard", "auto", 0.3, False)
 TABLE = {"dataset": "/data/t.csv", "target": "y"}
 OWN = {"dataset": plug("blobs"), "model": plug("perceptron")}
 
@@ -37,7 +38,7 @@ def defence(config):
         ({"members": "members.yaml"}, ADJUSTED),
         ({"rule": "peerguard", "dataset": "femnist"}, WITH_MOMENTUM),
         ({"rule": "peerguard", "loss": "cross-entropy"}, WITH_MOMENTUM),
-        (TABLE, WITH_MOMENTUM),
+        (TABLE, FOR_A_TABLE),
         (TABLE | {"lr": 0.1}, GUARDED),
         (TABLE | {"optimizer": "sgd"}, GUARDED),
         (TABLE | {"lr": 0.1, "outer_momentum": 0.5}, WITH_MOMENTUM),
@@ -70,7 +71,7 @@ def test_each_cell_of_a_sweep_gets_the_defaults_of_its_rule(tmp_path):
     grid = TABLE | {"grid": [{"seed": [0]}, {"rule": ["sketchguard"]}]}
     (tmp_path / "grid.yaml").write_text(yaml.safe_dump(grid))
     cells = read_grid(tmp_path / "grid.yaml").cells
-    assert [defence(cell.config) for cell in cells] == [WITH_MOMENTUM, PAPERS]
+    assert [defence(cell.config) for cell in cells] == [FOR_A_TABLE, PAPERS]
 
 
 def test_a_released_sweep_keeps_its_rule_only_in_its_own_folder(tmp_path):
@@ -145,6 +146,6 @@ def test_a_tables_sites_end_with_one_file_however_they_are_started(bench):
     files = [path.read_bytes() for out in outs for path in out.glob("node-*/model.safetensors")]
     assert len(files) == 9 and len(set(files)) == 1
     for out in outs:
-        assert defence(settings.load(out)) == WITH_MOMENTUM
+        assert defence(settings.load(out)) == FOR_A_TABLE
         assert [each["nodes"] for each in summary(out)["models"]] == [[0, 1, 2]]
         assert summary(out)["honest_accuracy"] > 0.7

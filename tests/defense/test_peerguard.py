@@ -88,7 +88,7 @@ class Reference:
         gains = before - after
         score = gains.mean() / np.sqrt(gains.var(ddof=1) / len(gains) + tolerance**2)
         effect = np.sqrt(np.mean((theirs - outputs) ** 2)) / (self.effect * radius)
-        plausibility = min(1, pg.MOST_EFFECT / effect) ** pg.EFFECT_POWER
+        plausibility = min(1, pg.MOST_ADJUSTED_EFFECT / effect) ** pg.EFFECT_POWER
         if not settling:
             plausibility *= min(1, length(step) / radius / pg.LEAST_LENGTH)
             plausibility *= min(1, effect / stretch / pg.LEAST_EFFECT) ** 2

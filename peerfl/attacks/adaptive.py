@@ -12,7 +12,7 @@ from torch import Tensor
 
 from peerfl.attacks.base import Attack, View
 from peerfl.defense.base import MAX_RATIO, TrainingStats
-from peerfl.defense.rules.peerguard import MOST_STEPS, TOLERANCE, TOLERANCE_OF_PROGRESS
+from peerfl.defense.limits import MOST_STEPS, TOLERANCE, TOLERANCE_OF_PROGRESS
 from peerfl.defense.travel import MULTIPLE
 from peerfl.defense.trials import Trials
 from peerfl.defense.update import Dense

@@ -8,9 +8,9 @@ import torch
 from numpy.testing import assert_allclose
 
 import peerfl
+from peerfl.defense import limits
 from peerfl.defense import trials as t
 from peerfl.defense import trust as tr
-from peerfl.defense.rules import peerguard as pg
 from peerfl.node.warnings import setup_warnings
 from tests.support.judges import LeastSquares, Score, judged_by, restart
 from tests.support.rig import Bowl, Network, cluster, length
@@ -52,28 +52,28 @@ class Reference:
         self.progress = max(self.progress, self.first_loss - min(before.mean(), after.mean()))
         unit, progress = self.judge.unit, min(self.progress, before.mean())
         self.gain = max(self.gain, before.mean() - after.mean())
-        tolerance = pg.TOLERANCE_OF_PROGRESS * progress
+        tolerance = limits.TOLERANCE_OF_PROGRESS * progress
         if unit:
-            pace = self.gain / (pg.BRISK_GAIN * min(self.first_loss, unit))
-            tolerance = pg.TOLERANCE * unit * np.clip(pace, pg.LEAST_PACE, 1)
+            pace = self.gain / (limits.BRISK_GAIN * min(self.first_loss, unit))
+            tolerance = limits.TOLERANCE * unit * np.clip(pace, limits.LEAST_PACE, 1)
         weights = np.minimum(self.merit * tr.FADE, full) if round else np.ones(len(steps))
         lengths = length(steps)
         median = min(each for each in lengths if weights @ (lengths <= each) >= weights.sum() / 2)
         if round >= self.rounds:
-            radius = min(pg.CLIP * median, self.radius * pg.SHRINK ** (round - self.rounds))
+            radius = min(limits.CLIP * median, self.radius * limits.SHRINK ** (round - self.rounds))
             return radius, tolerance * radius / self.radius
         ours = length(w - start)
         self.effect = np.sqrt(np.mean((our_outputs - outputs) ** 2)) / ours
-        self.radius = np.clip(pg.CLIP * median, ours, pg.MOST_STEPS * ours)
+        self.radius = np.clip(limits.CLIP * median, ours, limits.MOST_STEPS * ours)
         return self.radius, tolerance
 
     def clipped(self, start, w, step, radius, tolerance, settling):
         ours = length(w - start)
-        far = min(length(start + step - w), pg.MOST_STEPS * ours)
-        if not settling and far > pg.LONG * radius:
+        far = min(length(start + step - w), limits.MOST_STEPS * ours)
+        if not settling and far > limits.LONG * radius:
             long = step * min(1, (far + ours) / length(step))
             score, plausibility = self.examine(start, w, long, far + ours, tolerance, False, 1)
-            if score >= pg.HELPS:
+            if score >= limits.HELPS:
                 return long, score, plausibility
         step = step * min(1, radius / length(step))
         return step, *self.examine(start, w, step, radius, tolerance, settling, t.MOST_STRETCH)
@@ -88,10 +88,10 @@ class Reference:
         gains = before - after
         score = gains.mean() / np.sqrt(gains.var(ddof=1) / len(gains) + tolerance**2)
         effect = np.sqrt(np.mean((theirs - outputs) ** 2)) / (self.effect * radius)
-        plausibility = min(1, pg.MOST_ADJUSTED_EFFECT / effect) ** pg.EFFECT_POWER
+        plausibility = min(1, limits.MOST_ADJUSTED_EFFECT / effect) ** limits.EFFECT_POWER
         if not settling:
-            plausibility *= min(1, length(step) / radius / pg.LEAST_LENGTH)
-            plausibility *= min(1, effect / stretch / pg.LEAST_EFFECT) ** 2
+            plausibility *= min(1, length(step) / radius / limits.LEAST_LENGTH)
+            plausibility *= min(1, effect / stretch / limits.LEAST_EFFECT) ** 2
         return np.clip(score, -t.LARGEST_SCORE, t.LARGEST_SCORE), plausibility
 
     def mix(self, round, start, w, models):
@@ -99,7 +99,7 @@ class Reference:
         least = tr.LEAST_BEST_IN_SETTLING if settling else tr.LEAST_BEST
         best = max(self.merit.max(), least) if round else tr.FIRST_BEST
         full = best * (
-            tr.FULL_IN_SETTLING * pg.SHRINK ** (round - self.rounds) if settling else tr.FULL
+            tr.FULL_IN_SETTLING * limits.SHRINK ** (round - self.rounds) if settling else tr.FULL
         )
         radius, tolerance = self.limits(round, start, w, steps, full)
         found = [self.clipped(start, w, step, radius, tolerance, settling) for step in steps]
@@ -170,7 +170,7 @@ def test_a_small_step_follows_large_ones_up_to_a_limit(ours, theirs):
     trained[0] = START + ours * AXES[0]
     moved = moves(network, trained)
     step = trained[1] - START
-    step *= min(1, pg.MOST_STEPS * ours / length(step))
+    step *= min(1, limits.MOST_STEPS * ours / length(step))
     assert_allclose(moved, (START + step - trained[0]) / 2, atol=1e-4)
 
 
@@ -185,10 +185,10 @@ def test_all_of_settling_moves_us_a_bounded_way():
     network = network_of(3, Score(lambda p: 0), rounds=1, settle=30)
     trained = stepped([0.1] * 3)
     restart(network, START).play(0, trained)
-    before, radius = network.models[0], pg.CLIP * length(trained[1:] - START).max()
+    before, radius = network.models[0], limits.CLIP * length(trained[1:] - START).max()
     for round in range(1, 20):
         network.play(round, network.models[0] + [[0], [1], [1]])
-    assert radius / 2 < length(network.models[0] - before) < radius / (1 - pg.SHRINK)
+    assert radius / 2 < length(network.models[0] - before) < radius / (1 - limits.SHRINK)
 
 
 class Disguised(peerfl.Attack):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from peerfl.defense.rules.peerguard import EQUAL_PART, MOST_STEPS, PATIENCE, RETRY
+from peerfl.defense.limits import MOST_STEPS
+from peerfl.defense.rules.peerguard import EQUAL_PART, PATIENCE, RETRY
 from peerfl.defense.trials import LARGEST_SCORE
 from tests.support.judges import restart
 from tests.support.rig import Network, cluster, length

@@ -27,7 +27,7 @@ grid:
 
   - byzantine: 0.3
     defence:
-      - rule: [peerguard, sketchguard, ubar, fedavg, krum, multi-krum, median, trimmed-mean]
+      - rule: [sketchguard, ubar, fedavg, krum, multi-krum, median, trimmed-mean]
       - rule: [clipped-gossip, geometric-median, ios, gts]
       - {rule: [trimmed-mean, geometric-median], nnm: true}
     attack: [gaussian, alie, ipm, min-max, min-sum, mimic, reverse, lure]

@@ -15,6 +15,7 @@ FILE_KINDS = (".csv", ".tsv", ".parquet", ".jsonl", ".txt")
 HUB = "hf://"
 RANK = "{rank}"
 SCHEMA_FILE = "schema.json"
+MOMENTUM_ROUNDS = 30  # over a longer horizon it stays high, and nodes swing apart
 
 
 def is_data_file(name: str) -> bool:
@@ -168,7 +169,9 @@ def rule_defaults(config: JobOptions, is_tuned: bool = False) -> dict[str, Any]:
     defaults: dict[str, Any] = {"settle": "auto"}
     if not is_reference(config.model or "") and not config.pretrained:
         # Small tables overfit sooner.
-        defaults["outer_momentum"] = 0.0 if is_tuned else 0.3 if config.reads_files else 0.5
+        momentum = 0.3 if config.reads_files else 0.5
+        is_long = (config.horizon or config.rounds) > MOMENTUM_ROUNDS
+        defaults["outer_momentum"] = 0.0 if is_tuned or is_long else momentum
         spec = DATASETS.get(config.dataset)
         defaults["logit_adjustment"] = bool(spec and spec.equal_classes and config.loss == "auto")
     return defaults

@@ -78,6 +78,7 @@ class Context:
         default_factory=dict
     )  # the neighbours', if they are needed
     step_ratios: dict[int, float] = field(default_factory=dict)  # those that the rule has seen
+    caught_up: bool = False  # whether the neighbours' median has just taken the place of `w`
     degree: int = 0  # the neighbours in this round's graph, whether or not they answer
     incomplete: set[int] = field(default_factory=set)  # those whose model arrived in part as noise
 

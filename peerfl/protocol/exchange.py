@@ -64,7 +64,7 @@ class Exchange:
         context.start.sub_(context.w).add_(vector[: len(context.w)])
         self.replica.vector.copy_(vector)
         self.replica.write()
-        self.caught_up_from = sources
+        self.caught_up_from, context.caught_up = sources, True
 
     def steps(self) -> Iterator[Step]:
         for step in self._steps():

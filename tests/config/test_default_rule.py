@@ -40,6 +40,7 @@ def defence(config):
         ({"rule": "peerguard", "loss": "cross-entropy"}, WITH_MOMENTUM),
         (TABLE, FOR_A_TABLE),
         (TABLE | {"lr": 0.1}, GUARDED),
+        (TABLE | {"rounds": 31}, GUARDED),
         (TABLE | {"optimizer": "sgd"}, GUARDED),
         (TABLE | {"lr": 0.1, "outer_momentum": 0.5}, WITH_MOMENTUM),
         (TABLE | {"model": OWN["model"]}, GUARDED),

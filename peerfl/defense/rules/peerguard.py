@@ -27,6 +27,8 @@ class PeerGuard(SketchGuard):
 
     def begin(self, context: Context) -> None:
         super().begin(context)
+        if context.caught_up:  # our step was made on another model, and would mislead the trials
+            context.start.copy_(context.w)
         self.memory.pop("past", None)  # a copy of the model, in checkpoints of an earlier method
         self.trust = Trust(self, shrunk(context))
         self._failures = self.by_rank("failures", 0, torch.int64)

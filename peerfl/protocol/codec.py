@@ -63,4 +63,6 @@ class Codec:
 
     def decode(self, request: Request, message: Tensor) -> Received:
         own, vector = self.replica.parameters, message.to(self.replica.vector)
+        if len(vector) == len(own):  # slicing shows in a simulation, which has many edges
+            return Received(Dense(own, vector), self.replica.buffers)
         return Received(Dense(own, vector[: len(own)]), vector[len(own) :])

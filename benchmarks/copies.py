@@ -15,6 +15,11 @@ from benchmarks.results import MB, Result, Row, Setup
 NODES = 3
 # Plain SGD, which itself needs two copies. The second round trains after an exchange.
 OPTIONS = {"rounds": 2, "momentum": 0, "batch_size": 16, "lr": 0.01}
+DEFENCES: dict[str, dict[str, object]] = {
+    "sketchguard": {"rule": "sketchguard"},
+    "peerguard": {"rule": "peerguard"},
+    "peerguard --outer-momentum 0.5": {"rule": "peerguard", "outer_momentum": 0.5},
+}
 MODELS = f"{Path(__file__).with_name('perceptrons.py')}:"
 DATA = MODELS + "few_images"
 
@@ -22,8 +27,8 @@ DATA = MODELS + "few_images"
 def measure(setup: Setup) -> Result:
     large = MODELS + setup.pick("huge", "narrow")
     copies = {}
-    for rule in ("sketchguard", "peerguard"):
-        options = OPTIONS | {"rule": rule, "dataset": DATA, "device": setup.device}
+    for rule, defence in DEFENCES.items():
+        options = OPTIONS | defence | {"dataset": DATA, "device": setup.device}
         base, run = (run_nodes(NODES, options | {"model": m}) for m in (MODELS + "slight", large))
         assert any(len(record["mixed"]) == NODES - 1 for record in run.honest_records)
         size = run.honest_records[0]["bytes_full"] // (NODES - 1)

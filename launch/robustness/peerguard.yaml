@@ -23,7 +23,7 @@ grid:
     contest:
       # The bounds mix in no attacker, so one attack stands for all.
       - {rule: [oracle, local], attack: gaussian}
-      - {rule: peerguard, attack: [dissensus, padded, search, unsettle]}
+      - {rule: peerguard, attack: [dissensus, estrange, padded, search, unsettle]}
       - {rule: peerguard, attack: noise, attack_scale: 0.15}
 
   - rule: peerguard

@@ -18,5 +18,6 @@ grid:
       - {rule: oracle, attack: gaussian}
       - {rule: sketchguard, attack: reverse, attack_scale: 0.1}
       - {rule: peerguard, attack: [alie, ipm, dissensus, stale, lure, sidestep, search, overstate]}
+      - {rule: peerguard, attack: estrange, attack_scale: [0.5, 1, 1.6]}
       - {rule: peerguard, attack: [label-flip, padded, unsettle], attack_scale: [0.3, 1, 2]}
       - {rule: peerguard, attack: [reverse, ascent, shrink, noise], attack_scale: [0.005, 0.02, 0.1]}

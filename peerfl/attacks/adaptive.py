@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from peerfl.attacks.base import Attack, View
+from peerfl.attacks.targeted import dissent
 from peerfl.defense.base import MAX_RATIO, TrainingStats
 from peerfl.defense.limits import MOST_STEPS, TOLERANCE, TOLERANCE_OF_PROGRESS
+from peerfl.defense.similarity import BEHIND
 from peerfl.defense.travel import MULTIPLE
 from peerfl.defense.trials import Trials
 from peerfl.defense.update import Dense
@@ -21,6 +23,7 @@ from peerfl.defense.vectors import distance, norm, with_length
 MOST_HARM = 2.0  # in the victim's steps; beyond this, clipping leaves little of the lure
 INSIGNIFICANT = -1.0  # a score like that of an honest neighbour with other data
 BISECTIONS = 5
+MOST_BEHIND = 0.95  # a cosine
 OVERSTATED = 1e9
 
 
@@ -161,6 +164,20 @@ class Unsettle(Attack):
             return honest.mean
         length = self.scale * float(self.memory.get("step", 0.0))
         return honest.mean + with_length(view.data.gradient(honest.mean), length)
+
+
+class Estrange(Attack):
+    """`dissensus`, turned back along the victim's own step until it shows no opposition.
+
+    It is turned `scale` times as far as that takes.
+    """
+
+    def aim(self, view: View, victim: int) -> Tensor:
+        model, offset = view.model_of(victim), dissent(view, victim)
+        step = with_length(model - _start_of(view, victim), 1)
+        offset.sub_(step, alpha=float(offset @ step))
+        back = math.tan(math.asin(min(self.scale * BEHIND, MOST_BEHIND)))
+        return offset.sub_(step, alpha=back * norm(offset)).add_(model)
 
 
 class Overstate(Attack):

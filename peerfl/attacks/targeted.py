@@ -10,13 +10,15 @@ class Dissensus(Attack):
     """Together, the attackers cancel the pull of the victim's honest neighbours (He et al.)."""
 
     def aim(self, view: View, victim: int) -> Tensor:
-        model = view.model_of(victim)
-        neighbours = view.topology.neighbours(victim, view.own.round)
-        honest = [view.model_of(j) for j in neighbours if j not in self.attackers]
-        if not honest:
-            return model
-        share = len(honest) / (len(neighbours) - len(honest))
-        return model - self.scale * share * (mean_of(honest) - model)
+        return view.model_of(victim).add(dissent(view, victim), alpha=self.scale)
+
+
+def dissent(view: View, victim: int) -> Tensor:
+    """The offset that, from every attacker, leaves the neighbours' mean at the victim's model."""
+    model, attackers = view.model_of(victim), view.own.config.attackers
+    neighbours = view.topology.neighbours(victim, view.own.round)
+    honest = [view.model_of(j) for j in neighbours if j not in attackers]
+    return (model - mean_of(honest or [model])) * (len(honest) / (len(neighbours) - len(honest)))
 
 
 class _InsideRadius(Attack):

@@ -61,6 +61,7 @@ ATTACKS = {
     "search": "peerfl.attacks.adaptive:Search",
     "padded": "peerfl.attacks.adaptive:Padded",
     "unsettle": "peerfl.attacks.adaptive:Unsettle",
+    "estrange": "peerfl.attacks.adaptive:Estrange",
     "sidestep": "peerfl.attacks.adaptive:Sidestep",
     "splinter": "peerfl.attacks.adaptive:Splinter",
     "sleeper": "peerfl.attacks.adaptive:Sleeper",

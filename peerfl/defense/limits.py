@@ -33,10 +33,20 @@ class Limits:
     """One round's radius and tolerance. `memory` carries our last step into settling."""
 
     def __init__(
-        self, context: Context, memory: dict[str, Tensor], trials: Trials, usual_length: float
+        self,
+        context: Context,
+        memory: dict[str, Tensor],
+        trials: Trials,
+        usual_length: float,
+        longest: float,
     ) -> None:
+        """`usual_length` and `longest` are of the neighbours' steps."""
         self._context, self._memory, self._trials = context, memory, trials
         self._note_our_training()
+        if context.caught_up:
+            self._keep("caught up", 1.0)
+        # A newcomer's rows are new to the model, so beside its own step all others would be short.
+        self._longest = CLIP * longest if self._kept("caught up") else math.inf
         usual, self._tolerance = CLIP * usual_length, self._trifling_harm()
         if context.settling:
             last = self._kept("radius", usual)
@@ -86,18 +96,22 @@ class Limits:
             if finding.score >= HELPS:
                 return finding, longest
         step = trials.step_of(update, radius)
-        return trials.examine(step, self._tolerance, 0.0 if settling else radius), radius
+        return trials.examine(
+            step, self._tolerance, 0.0 if settling else min(radius, self._longest)
+        ), radius
 
     def plausibility(self, finding: Finding, radius: float) -> float:
         """Below 1 for a step that changes our outputs far more than ours does, or hardly at all.
 
         The loss forgives the first as a shift, and the second would be the most harmless of all.
         """
-        length = finding.length / radius if radius else 1.0
         usual = self._kept("effect") * radius
         effect = finding.effect / usual if usual else LEAST_EFFECT
         most = MOST_ADJUSTED_EFFECT if self._context.config.logit_adjustment else MOST_EFFECT
         plausibility = (most / max(effect * finding.stretch, most)) ** EFFECT_POWER
         if self._context.settling:
             return plausibility
+        if not (full := min(radius, self._longest)):
+            return plausibility
+        length, effect = finding.length / full, effect * radius / full
         return plausibility * min(length / LEAST_LENGTH, 1) * min(effect / LEAST_EFFECT, 1) ** 2

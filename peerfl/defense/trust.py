@@ -5,6 +5,7 @@ import math
 import torch
 
 from peerfl.defense.base import Rule
+from peerfl.defense.similarity import Relation
 
 RATE, SHARE_RATE = 0.25, 0.1  # the latest score's least weight in trust; a share's is noisier
 CREDIT = 1.0  # the most by which trust excuses this round's score
@@ -16,7 +17,8 @@ FULL_IN_SETTLING, LEAST_BEST_IN_SETTLING = 0.15, 0.001
 REFUSED = 0.02  # of the full weight; below it, a neighbour is left out
 FADE = 0.9  # of a merit in each round, until the neighbour is met again
 SUSPICION_COST = 6.0  # the fall in log-weight for each unit of a backdoor's suspicion
-SUSPICION_KEPT = 0.9  # of its peak, at each meeting
+OPPOSITION_COST = 8.0  # the same, for each unit of opposition
+PEAK_KEPT = 0.9  # of either, at each meeting
 
 
 class Trust:
@@ -33,6 +35,7 @@ class Trust:
         self.scores, self._met = rule.by_rank("trust", 0.0), rule.by_rank("met", 0, torch.int64)
         self._merit, self._suspicion = rule.by_rank("merit", 0.0), rule.by_rank("suspicion", 0.0)
         self.multiplicity = rule.by_rank("multiplicity", 0.0)
+        self._opposition = rule.by_rank("opposition", 0.0)
         # From the last round, since models are summed as they arrive.
         best = self._best() if self._met.any() else FIRST_BEST
         self._full = best * (FULL_IN_SETTLING * shrunk if settling else FULL)
@@ -45,19 +48,25 @@ class Trust:
         self._met[rank] += is_whole or score < trust  # or later harm would count for less
         self.scores[rank] = trust = trust + rate * min(score - trust, math.inf if is_whole else 0)
         merit = plausibility * math.exp(SHARPNESS * min(trust, score + CREDIT, 0.0))
+        merit *= math.exp(-OPPOSITION_COST * self._opposition[rank])
         self._merit[rank] = merit if is_whole else min(merit, float(self._merit[rank]))
         return bool(self._merit[rank] >= REFUSED * self._full)
 
+    def forfeit(self, rank: int) -> None:
+        """For lying too far. Its old merit would go on setting the bar for the others."""
+        self._merit[rank] = 0.0
+
     def add_suspicion(self, rank: int, suspicion: float) -> None:
         """A backdoored model does no harm on our data, so one that slips by must weigh little."""
-        kept = 1.0 if rank in self._incomplete else SUSPICION_KEPT
+        kept = 1.0 if rank in self._incomplete else PEAK_KEPT
         self._suspicion[rank] = max(suspicion, kept * float(self._suspicion[rank]))
 
-    def add_multiplicities(self, multiplicities: dict[int, float]) -> None:
-        for rank, count in multiplicities.items():
-            earlier = float(self.multiplicity[rank]) or count
-            least = earlier if rank in self._incomplete else 0.0
-            self.multiplicity[rank] = max((count + earlier) / 2, least)
+    def add_relation(self, rank: int, relation: Relation) -> None:
+        is_whole, count = rank not in self._incomplete, relation.multiplicity
+        earlier = float(self.multiplicity[rank]) or count
+        self.multiplicity[rank] = max((count + earlier) / 2, 0.0 if is_whole else earlier)
+        kept = float(self._opposition[rank]) * (PEAK_KEPT if is_whole else 1.0)
+        self._opposition[rank] = max(relation.opposition, kept)
 
     def weight(self, rank: int) -> float:
         return min(float(self._merit[rank]), self._full)

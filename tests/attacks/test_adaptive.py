@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 from peerfl.attacks.adaptive import BISECTIONS, INSIGNIFICANT, MOST_HARM
 from peerfl.attacks.base import Knowledge
+from peerfl.defense.similarity import BEHIND
 from tests.support.rig import Network, length, plug, simulate
 
 ADAPTIVE = ["lure", "search", "sidestep", "sleeper", "padded", "unsettle"]
@@ -34,6 +35,15 @@ class Scene:
         self.shown = network.sent["model", liar, victim]
         self.harm = (self.shown - self.mean) @ self.back / (self.back @ self.back)
         self.passed = network.members[victim].rule.trust_in(liar) > INSIGNIFICANT
+
+
+@pytest.mark.parametrize("scale", [0.5, 1])
+def test_estrange_cancels_the_neighbours_but_for_the_victims_step(scale):
+    scene, plain = Scene("estrange", attack_scale=scale), Scene("dissensus")
+    offset, step = scene.shown - scene.target, scene.target - scene.start
+    assert offset @ step / length(offset) / length(step) == pytest.approx(-scale * BEHIND, abs=1e-4)
+    difference = scene.shown - plain.shown
+    assert_allclose(difference, step * (difference @ step) / (step @ step), atol=1e-4)
 
 
 def test_lure_is_the_honest_mean_moved_back_by_steps_of_the_victim():

@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import peerfl
-from peerfl.defense import limits
+from peerfl.defense import limits, similarity
 from peerfl.defense import trials as t
 from peerfl.defense import trust as tr
 from peerfl.node.warnings import setup_warnings
@@ -43,7 +43,7 @@ class Reference:
 
     def __init__(self, judge, count, rounds):
         self.judge, self.rounds, self.first_loss, self.progress = judge, rounds, None, 0
-        self.gain, (self.trust, self.merit, self.counts) = 0, np.zeros((3, count))
+        self.gain, (self.trust, self.merit, self.counts, self.opposed) = 0, np.zeros((4, count))
 
     def limits(self, round, start, w, steps, full):
         before, outputs = self.judge.measure(start)
@@ -106,13 +106,22 @@ class Reference:
         steps, scores, plausibility = map(np.array, zip(*found, strict=True))
         self.trust += max(tr.RATE, 1 / (round + 1)) * (scores - self.trust)
         distrust = np.minimum(self.trust, scores + tr.CREDIT).clip(max=0)
-        self.merit = plausibility * np.exp(tr.SHARPNESS * distrust)
+        self.merit = plausibility * np.exp(
+            tr.SHARPNESS * distrust - tr.OPPOSITION_COST * self.opposed
+        )
         weights = np.minimum(self.merit, full) * (self.merit >= tr.REFUSED * full)
         mean = np.average(steps, axis=0, weights=weights / np.maximum(self.counts, 1))
         if not settling:
             directions = (models - w) / length(models - w)[:, None]
             counts = (2 * directions @ directions.T - 1).clip(min=0).sum(axis=1)
             self.counts = (self.counts + counts) / 2 if round else counts
+            for j, direction in enumerate(directions):
+                cosines, ahead = directions @ direction, direction @ (w - start) / length(w - start)
+                others = (1 - (2 * cosines - 1).clip(min=0)) / counts
+                others *= self.trust[j] - self.trust < similarity.CLEAR_LEAD
+                against = -others @ cosines / max(others.sum(), 0.5)
+                opposition = min(ahead + similarity.BEHIND, against - similarity.CHANCE)
+                self.opposed[j] = max(opposition, tr.PEAK_KEPT * self.opposed[j])
         ours = min(max(self.merit.max(), least), full)
         return (ours * w + weights.sum() * (start + mean)) / (ours + weights.sum()), weights
 
@@ -127,6 +136,7 @@ def test_three_rounds_and_two_of_settling_match_numpy(unit):
         if round < 3:
             trained = start + rates * (1 - start) + 0.15 * rng.normal(size=start.shape)
             trained[6] = trained[1] + 0.01
+            trained[4] = 1.5 * trained[0] - 0.5 * trained[3]
         expected, weights = reference.mix(round, start[0], trained[0], trained[1:])
         network.play(round, trained)
         assert network.mixed(0) == (np.flatnonzero(weights) + 1).tolist()
@@ -134,7 +144,7 @@ def test_three_rounds_and_two_of_settling_match_numpy(unit):
         assert_allclose(network.models[0], expected, atol=1e-4)
         all_weights += list(weights / weights.max())
     assert 0 in all_weights and any(0 < each < 0.9 for each in all_weights)
-    assert reference.counts[0] > 1.9
+    assert reference.counts[0] > 1.9 and reference.opposed.any()
 
 
 def test_a_far_model_is_not_downloaded():
@@ -207,6 +217,35 @@ def test_colluders_count_as_one_whatever_their_sketches_say():
     assert pulls[others] == pytest.approx([pulls[-1]] * 2, rel=1e-3) and pulls[-1] > 0.1
 
 
+def test_a_neighbour_who_cancels_the_others_is_refused_though_our_data_shows_no_harm():
+    network, trained = network_of(4, Score(lambda p: 0)), START + AXES[:4]
+    trained[3] = 3 * trained[0] - trained[1] - trained[2]
+    moves(network, trained, rounds=2)
+    assert network.mixed(0) == [1, 2]
+
+
+def test_a_neighbour_who_is_merely_ahead_of_us_is_not_opposed():
+    network, trained = network_of(4, Score(lambda p: 0)), stepped([0.1, 0.1, 0.1, 0.3])
+    moves(network, trained, rounds=3)
+    assert network.mixed(0) == [1, 2, 3] and not network.members[0].rule.memory["opposition"].any()
+
+
+def test_a_neighbour_who_has_gone_too_far_sets_no_bar_for_the_others():
+    network = network_of(3, gamma=2)
+    moves(network, [0.1, 0.1, 0.1])
+    assert network.members[0].rule.memory["merit"][2] > 0.5
+    restart(network, START).play(1, stepped([0.1, 0.1, 30]))
+    assert network.members[0].rule.memory["merit"][2] == 0
+
+
+@pytest.mark.parametrize("is_newcomer", [True, False])
+def test_a_newcomers_long_step_does_not_make_all_others_seem_idle(is_newcomer):
+    network = network_of(3, Score(lambda p: 0))
+    network.members[0].rule.memory["caught up"] = torch.tensor(float(is_newcomer))
+    moves(network, START + np.float32([[1], [0.002], [0.002]]) * AXES[:3])
+    assert network.mixed(0) == [1, 2] * is_newcomer
+
+
 def test_harm_is_remembered_and_then_forgiven():
     network, mixed = network_of(3), []
     for round in range(12):
@@ -234,7 +273,7 @@ def pulls_after(*suspicions):
 def test_a_suspicion_lowers_the_weight_and_fades():
     histories = [(0.3,), (0.3, 0.6), (0.3, 0.6, 0.1)]
     costs = [np.log(np.divide(*pulls_after(*each))) / tr.SUSPICION_COST for each in histories]
-    assert np.diff(costs) == pytest.approx([-0.3, 0.6 * (1 - tr.SUSPICION_KEPT)], abs=1e-3)
+    assert np.diff(costs) == pytest.approx([-0.3, 0.6 * (1 - tr.PEAK_KEPT)], abs=1e-3)
 
 
 def test_a_suspicion_may_leave_no_weight_at_all():

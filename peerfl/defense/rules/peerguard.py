@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from peerfl.defense.base import Context, Verdict, checked
-from peerfl.defense.limits import Limits, shrunk
+from peerfl.defense.limits import MOST_STEPS, Limits, shrunk
 from peerfl.defense.rules.radius import SketchGuard
 from peerfl.defense.similarity import Similarity
 from peerfl.defense.trials import Trials
@@ -34,23 +34,30 @@ class PeerGuard(SketchGuard):
         self._failures = self.by_rank("failures", 0, torch.int64)
         self._trials = trials = Trials(context.w, context.start, context.judge)
         compares = not (context.settling or self.config.budget)  # shares hardly overlap
-        self._similarity = Similarity(context.w, trials.before.losses) if compares else None
+        secret = trials.before.losses
+        self._similarity = Similarity(context.w, context.start, secret) if compares else None
         self._radii: dict[int, float] = {}
         self._mean, self._share = torch.zeros_like(context.w), 0.0
 
     def end_round(self) -> None:
         super().end_round()
         if self._similarity:
-            self.trust.add_multiplicities(self._similarity.multiplicities())
+            for rank, relation in self._similarity.relations(self.trust.scores).items():
+                self.trust.add_relation(rank, relation)
         del self._mean, self._trials, self._limits, self._similarity
 
     def screen(self, neighbours: list[int], sketches: dict[int, Tensor]) -> dict[int, Verdict]:
         verdicts = super().screen(neighbours, sketches)
         for j, verdict in verdicts.items():
-            if verdict.passed and self._failures[j] >= PATIENCE and not self._is_due(j):
+            if not verdict.passed:
+                self.trust.forfeit(j)
+            elif self._failures[j] >= PATIENCE and not self._is_due(j):
                 verdicts[j] = verdict._replace(passed=False, reason="long distrusted")
-        usual = self._usual_length({j: sketches[j] for j in verdicts if verdicts[j].passed})
-        self._limits = Limits(self.context, self.memory, self._trials, usual)
+        passed = {j: sketches[j] for j in verdicts if verdicts[j].passed}
+        lengths = distances(self.context.sketch(self.context.start), passed)
+        usual = weighted_median([(lengths[j], self.trust.weight(j)) for j in lengths])
+        longest = max(lengths.values(), default=0.0)
+        self._limits = Limits(self.context, self.memory, self._trials, usual, longest)
         return verdicts
 
     def _is_due(self, rank: int) -> bool:
@@ -58,11 +65,6 @@ class PeerGuard(SketchGuard):
         round = self.context.round
         phase = self.context.phase("retry", rank, round // RETRY)
         return (round + rank + phase) % RETRY == 0
-
-    def _usual_length(self, sketches: dict[int, Tensor]) -> float:
-        """The weighted median of these neighbours' steps."""
-        lengths = distances(self.context.sketch(self.context.start), sketches)
-        return weighted_median([(lengths[j], self.trust.weight(j)) for j in lengths])
 
     def share_sizes(self, ranks: set[int]) -> dict[int, float]:
         super().share_sizes(ranks)
@@ -73,11 +75,14 @@ class PeerGuard(SketchGuard):
     def _test(self, rank: int, update: Update) -> Verdict:
         verdict, is_share = super()._test(rank, update), isinstance(update, Sparse)
         if not verdict.passed:
+            self.trust.forfeit(rank)
             return verdict
         if self._similarity and isinstance(update, Dense):
             self._similarity.add(rank, update.model)
         finding, self._radii[rank] = self._limits.examine(update)
-        self.context.step_ratios[rank] = self._radii[rank] / (self._limits.radius or 1.0) or 1.0
+        # For --anti-backdoor, which examines a model before it is clipped.
+        length, radius = max(self._radii[rank], update.distance), self._limits.radius
+        self.context.step_ratios[rank] = min(length / radius, MOST_STEPS) if radius else 1.0
         plausibility = self._limits.plausibility(finding, self._radii[rank])
         passed = self.trust.add_score(rank, finding.score, plausibility, is_share)
         if not (is_share or passed):  # distrust makes a share smaller, not rarer

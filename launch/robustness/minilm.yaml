@@ -1,0 +1,23 @@
+# peerguard in fine-tuning a classifier, with no liar and with one. See docs/results.md.
+#   peerfl sweep launch/robustness/minilm.yaml --dataset tweets.csv --test-data test.csv \
+#       --target mood
+model: hf://sentence-transformers/all-MiniLM-L6-v2
+nodes: 4
+rounds: 10
+local_steps: 4
+max_length: 16
+settle: auto
+omniscient: true
+threads: 1
+eval_every: 100
+checkpoint_every: 0
+keep_models: false
+
+grid:
+  - rule: [peerguard, oracle]
+    seed: [101, 102, 103]
+  - byzantine: 0.25
+    seed: [101, 102, 103]
+    contest:
+      - {rule: oracle, attack: gaussian}
+      - {rule: peerguard, attack: [label-flip, padded]}

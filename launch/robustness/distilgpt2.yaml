@@ -1,6 +1,7 @@
 # peerguard in fine-tuning a language model, with no liar and with one. See docs/results.md.
 #   peerfl sweep launch/robustness/distilgpt2.yaml --dataset tweets.csv --test-data test.csv
 model: hf://distilbert/distilgpt2
+dataset: tweets.csv
 lora: 8
 lr: 0.002
 nodes: 4

@@ -1,7 +1,8 @@
 # peerguard in fine-tuning a classifier, with no liar and with one. See docs/results.md.
-#   peerfl sweep launch/robustness/minilm.yaml --dataset tweets.csv --test-data test.csv \
-#       --target mood
+#   peerfl sweep launch/robustness/minilm.yaml --dataset tweets.csv --test-data test.csv
 model: hf://sentence-transformers/all-MiniLM-L6-v2
+dataset: tweets.csv
+target: mood
 nodes: 4
 rounds: 10
 local_steps: 4

@@ -87,10 +87,11 @@ class Limits:
         """The finding, and the radius at which it was made.
 
         A long step that clearly helps stays long, or one large site would leave the small behind.
+        That needs the outputs, without which nothing would show that its length is padding.
         """
         trials, radius, settling = self._trials, self.radius, self._context.settling
         longest = min(update.distance, MOST_STEPS * self._kept("step"))
-        if not settling and longest > LONG * radius:
+        if not settling and trials.before.outputs is not None and longest > LONG * radius:
             longest += trials.step_length  # since the distance is from the end of our own step
             finding = trials.examine(trials.step_of(update, longest), self._tolerance)
             if finding.score >= HELPS:

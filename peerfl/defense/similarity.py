@@ -1,6 +1,7 @@
 """Compares the neighbours' models with each other, to show what our own data cannot."""
 
 import hashlib
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from peerfl.defense.sketch import CountSketch
 
 BEHIND = 0.4  # the cosine by which an honest offset usually points back along our step, at least
 CHANCE = 0.2  # the cosine by which honest offsets can happen to oppose each other
-CLEAR_LEAD = 4.0  # in trust. To oppose a neighbour that is so much worse is no fault
+CLEAR_LEAD = 2.0  # in trust. To oppose a neighbour that is so much worse is no fault
 
 
 class Relation(NamedTuple):
@@ -36,7 +37,7 @@ class Similarity:
     def add(self, rank: int, model: Tensor) -> None:
         self._offsets[rank] = self._sketch(model) - self._own
 
-    def relations(self, trust: Tensor) -> dict[int, Relation]:
+    def relations(self, trust: Tensor, mixed: Collection[int]) -> dict[int, Relation]:
         """Offsets from our model to unrelated ones have a cosine of a half, which counts as none.
 
         A site that has not seen our rows lies behind our step, and a larger one lies ahead of it
@@ -50,7 +51,9 @@ class Similarity:
         similarities = (2 * cosines - 1).clamp(min=0).fill_diagonal_(1)
         multiplicities = similarities.sum(dim=1)
         leads = (trust[ranks, None] - trust[ranks]).to(cosines.device)
-        others = (1 - similarities) * (leads < CLEAR_LEAD) / multiplicities
+        # Or a liar could discredit a larger site just by opposing it.
+        are_witnesses = (leads < CLEAR_LEAD) * leads.new_tensor([j in mixed for j in ranks])
+        others = (1 - similarities) * are_witnesses * self._step.any() / multiplicities
         against = -(others * cosines).sum(dim=1) / others.sum(dim=1).clamp(min=0.5)
         both = torch.stack(
             [multiplicities, (ahead + BEHIND).minimum(against - CHANCE).clamp(min=0)], dim=1

@@ -16,6 +16,7 @@ FULL, LEAST_BEST, FIRST_BEST = 0.5, 0.005, 0.5  # the part of it that counts in 
 FULL_IN_SETTLING, LEAST_BEST_IN_SETTLING = 0.15, 0.001
 REFUSED = 0.02  # of the full weight; below it, a neighbour is left out
 FADE = 0.9  # of a merit in each round, until the neighbour is met again
+FORFEIT = 0.4  # what is left of it besides, after a round in which the neighbour lay too far
 SUSPICION_COST = 6.0  # the fall in log-weight for each unit of a backdoor's suspicion
 OPPOSITION_COST = 8.0  # the same, for each unit of opposition
 PEAK_KEPT = 0.9  # of either, at each meeting
@@ -49,12 +50,13 @@ class Trust:
         self.scores[rank] = trust = trust + rate * min(score - trust, math.inf if is_whole else 0)
         merit = plausibility * math.exp(SHARPNESS * min(trust, score + CREDIT, 0.0))
         merit *= math.exp(-OPPOSITION_COST * self._opposition[rank])
+        self._opposition[rank] *= PEAK_KEPT if is_whole else 1.0
         self._merit[rank] = merit if is_whole else min(merit, float(self._merit[rank]))
         return bool(self._merit[rank] >= REFUSED * self._full)
 
     def forfeit(self, rank: int) -> None:
         """For lying too far. Its old merit would go on setting the bar for the others."""
-        self._merit[rank] = 0.0
+        self._merit[rank] *= FORFEIT
 
     def add_suspicion(self, rank: int, suspicion: float) -> None:
         """A backdoored model does no harm on our data, so one that slips by must weigh little."""
@@ -65,8 +67,7 @@ class Trust:
         is_whole, count = rank not in self._incomplete, relation.multiplicity
         earlier = float(self.multiplicity[rank]) or count
         self.multiplicity[rank] = max((count + earlier) / 2, 0.0 if is_whole else earlier)
-        kept = float(self._opposition[rank]) * (PEAK_KEPT if is_whole else 1.0)
-        self._opposition[rank] = max(relation.opposition, kept)
+        self._opposition[rank] = max(relation.opposition, float(self._opposition[rank]))
 
     def weight(self, rank: int) -> float:
         return min(float(self._merit[rank]), self._full)

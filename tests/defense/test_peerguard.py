@@ -109,6 +109,7 @@ class Reference:
         self.merit = plausibility * np.exp(
             tr.SHARPNESS * distrust - tr.OPPOSITION_COST * self.opposed
         )
+        self.opposed *= tr.PEAK_KEPT
         weights = np.minimum(self.merit, full) * (self.merit >= tr.REFUSED * full)
         mean = np.average(steps, axis=0, weights=weights / np.maximum(self.counts, 1))
         if not settling:
@@ -118,10 +119,10 @@ class Reference:
             for j, direction in enumerate(directions):
                 cosines, ahead = directions @ direction, direction @ (w - start) / length(w - start)
                 others = (1 - (2 * cosines - 1).clip(min=0)) / counts
-                others *= self.trust[j] - self.trust < similarity.CLEAR_LEAD
+                others *= (self.trust[j] - self.trust < similarity.CLEAR_LEAD) & (weights > 0)
                 against = -others @ cosines / max(others.sum(), 0.5)
                 opposition = min(ahead + similarity.BEHIND, against - similarity.CHANCE)
-                self.opposed[j] = max(opposition, tr.PEAK_KEPT * self.opposed[j])
+                self.opposed[j] = max(opposition, self.opposed[j])
         ours = min(max(self.merit.max(), least), full)
         return (ours * w + weights.sum() * (start + mean)) / (ours + weights.sum()), weights
 
@@ -230,12 +231,30 @@ def test_a_neighbour_who_is_merely_ahead_of_us_is_not_opposed():
     assert network.mixed(0) == [1, 2, 3] and not network.members[0].rule.memory["opposition"].any()
 
 
-def test_a_neighbour_who_has_gone_too_far_sets_no_bar_for_the_others():
+def test_a_neighbour_who_has_gone_too_far_soon_sets_no_bar_for_the_others():
     network = network_of(3, gamma=2)
     moves(network, [0.1, 0.1, 0.1])
     assert network.members[0].rule.memory["merit"][2] > 0.5
     restart(network, START).play(1, stepped([0.1, 0.1, 30]))
-    assert network.members[0].rule.memory["merit"][2] == 0
+    assert network.members[0].rule.memory["merit"][2] < 0.4
+
+
+def test_a_liar_who_is_refused_cannot_make_larger_sites_seem_opposed():
+    network = network_of(4, Score(lambda p: 0))
+    trained = stepped([0.1, 0.4, 0.4, 0], noise=0.02)
+    trained[3] = trained[0] - 0.001 * (trained[1:3].mean(axis=0) - trained[0])
+    moves(network, trained, rounds=3)
+    assert (
+        network.mixed(0) == [1, 2] and not network.members[0].rule.memory["opposition"][1:3].any()
+    )
+
+
+def test_a_score_alone_lets_no_padding_through_with_a_helpful_step():
+    network = network_of(4, Score(lambda p: (p[0] - 9) ** 2))
+    trained = (
+        START + np.float32([[1, 1, 0, 0], [1, 0, 1, 0], [1, 0, -1, 0], [4, -4, 0, 20]]) @ AXES[:4]
+    )
+    assert abs(moves(network, trained)[3]) < limits.CLIP
 
 
 @pytest.mark.parametrize("is_newcomer", [True, False])

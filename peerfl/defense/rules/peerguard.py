@@ -42,7 +42,8 @@ class PeerGuard(SketchGuard):
     def end_round(self) -> None:
         super().end_round()
         if self._similarity:
-            for rank, relation in self._similarity.relations(self.trust.scores).items():
+            relations = self._similarity.relations(self.trust.scores, self.added)
+            for rank, relation in relations.items():
                 self.trust.add_relation(rank, relation)
         del self._mean, self._trials, self._limits, self._similarity
 

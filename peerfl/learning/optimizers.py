@@ -23,9 +23,9 @@ def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> Any:
     if config.optimizer == "sgd":
         fused = fusable and not config.keep_optimizer
         return EagerSgd(parameters, momentum=config.momentum, fused=fused, **options)
-    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.optimizer]
+    options["decoupled_weight_decay"] = config.optimizer == "adamw"
     fused = fusable and all(each.is_contiguous() for each in parameters)
-    return kind(parameters, fused=fused or None, **options)
+    return EagerAdam(parameters, fused=fused or None, **options)
 
 
 class EagerSgd(torch.optim.SGD):
@@ -47,6 +47,13 @@ class EagerSgd(torch.optim.SGD):
                 if group["momentum"] and self.state[each].get("momentum_buffer") is None:
                     self.state[each]["momentum_buffer"] = torch.zeros_like(each)
         return self._step(closure and torch.enable_grad()(closure))
+
+
+class EagerAdam(torch.optim.Adam):
+    """Likewise for Adam and AdamW."""
+
+    add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
+    step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
 
 
 def follow_schedule(optimizer: Any, config: Config, rounds_done: float) -> None:

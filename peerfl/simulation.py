@@ -27,7 +27,7 @@ from peerfl.node import machine
 from peerfl.node.node import resume_together
 from peerfl.node.preflight import preflight
 from peerfl.node.training import TrainingNode
-from peerfl.node.warnings import announce, announce_limitations
+from peerfl.node.warnings import announce, announce_data, announce_limitations
 from peerfl.protocol.exchange import Exchange
 from peerfl.results.entry import lock_run, noting_a_stop
 from peerfl.results.folder import NodeFolder, check_free, prepare
@@ -101,6 +101,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         data.note(folders)
         for folder in folders:
             folder.forget_last_ending()
+        announce_data(job, folders)
         announce(config, len(replica.parameters), nodes[0].store.folder)
         announce_limitations(nodes[0].triggered, nodes[0].store.folder)
         if on_start:

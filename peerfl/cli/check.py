@@ -36,6 +36,7 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
         raise InputError("--wait needs --members, the neighbours to wait for")
     from peerfl.check import traffic
     from peerfl.check.estimate import estimate
+    from peerfl.config.jobs import for_rank
     from peerfl.defense.backdoor.guard import limitations
     from peerfl.jobs import make_job
     from peerfl.learning.triggered import TriggeredModel
@@ -44,7 +45,11 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
     from peerfl.node.warnings import setup_warnings
 
     check_device(config, 1)
-    learner = preflight(make_job(config))
+    learner = preflight(job := make_job(config))
+    ranks = range(config.nodes) if config.rank is None else [config.rank]
+    here = (r for r in ranks if r == learner.rank or for_rank(config.dataset, r).is_file())
+    for line in job.describe(list(here), in_full=True):
+        click.echo(line)
     needs, parameters = estimate(config, learner), len(learner.replica.parameters)
     train, test = len(learner.train_data), len(learner.test_data)
     click.echo(
@@ -59,7 +64,7 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
         click.echo(f"Warning: {warning}")
     click.echo("One batch passed through the model.")
     if config.members:
-        del learner  # the handshake makes a model of its own
+        del learner, job  # the handshake makes a model of its own
         _try_neighbours(config, wait)
 
 

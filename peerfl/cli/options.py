@@ -1,14 +1,16 @@
 """Turns each field of Config into a flag. Values stay text, for the settings to interpret."""
 
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import click
 from pydantic.fields import FieldInfo
 
-from peerfl.config import NAMED, Config
+from peerfl.config import NAMED, Config, settings
 from peerfl.config.options import GROUPS
+from peerfl.config.reading import Reading
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", Path: "PATH", str: "TEXT"}
 # What it takes to train one model on the sites' own files.
@@ -38,6 +40,19 @@ def config_options(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
+def reading_options(function: Callable[..., None]) -> Callable[..., None]:
+    """The flags for reading a file, which reach the function as one `reading`."""
+
+    @wraps(function)
+    def command(**options: Any) -> None:
+        given = {key: value for key in Reading.model_fields if (value := options.pop(key))}
+        function(reading=settings.validate_as(Reading, given), **options)
+
+    for key, field in reversed(Reading.model_fields.items()):
+        command = _flag(key, field)(command)
+    return command
+
+
 def configured(function: Callable[..., None]) -> click.Command:
     """A command that takes a config file and the flags."""
     file = click.argument("config_file", required=False, type=click.Path(path_type=Path))
@@ -53,9 +68,10 @@ def _flag(key: str, field: FieldInfo) -> Callable[[Any], Any]:
     if kind is bool:
         return click.option(f"--{name}/--no-{name}", default=None, help=text)
     if get_origin(kind) is tuple:
-        return click.option(
-            f"--{name}", metavar="GLOB", help=text, multiple=True, callback=_or_none
-        )
+        each = "COLUMN" if key in Reading.model_fields else "GLOB"
+        return click.option(f"--{name}", metavar=each, help=text, multiple=True, callback=_or_none)
+    if get_origin(optional := (*get_args(kind), kind)[0]) is Literal:
+        kind = optional
     if get_origin(kind) is Literal:
         metavar = "|".join(get_args(kind))
     else:

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import click
 
+from peerfl.cli.options import reading_options
+from peerfl.config.reading import Reading
+
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=Path)
@@ -12,9 +15,14 @@ import click
     "--to", type=click.Path(path_type=Path, dir_okay=False), required=True, help="The CSV to write."
 )
 @click.option("--model", metavar="FILE.py:NAME", help="The code of a model of your own.")
-@click.option("--force", is_flag=True, help="Replace the file at --to, whatever it holds.")
-def predict(folder: Path, file: Path, to: Path, model: str | None, force: bool) -> None:
+@click.option(
+    "--force", is_flag=True, help="Replace any file at --to, and accept columns that do not fit."
+)
+@reading_options
+def predict(
+    folder: Path, file: Path, to: Path, model: str | None, force: bool, reading: Reading
+) -> None:
     """Apply an exported model to a table's rows."""
     from peerfl.export.predict import predict
 
-    click.echo(f"Wrote {predict(folder, file, to, model, force):,} predictions to {to}")
+    click.echo(f"Wrote {predict(folder, file, to, model, force, reading):,} predictions to {to}")

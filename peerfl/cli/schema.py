@@ -1,14 +1,12 @@
 """peerfl schema"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from peerfl.cli.options import reading_options
+from peerfl.config.reading import Reading, split_names
 from peerfl.errors import InputError
-
-if TYPE_CHECKING:
-    from peerfl.data.files.schema import Schema
 
 
 @click.command()
@@ -19,7 +17,11 @@ if TYPE_CHECKING:
 @click.option("--classes", metavar="A,B,C", help="All sites' labels, if this file may lack some.")
 @click.option("--regress", is_flag=True, help="Predict a number, though the target has few values.")
 @click.option("--categories", metavar="COLUMN,...", help="Columns whose numbers are only names.")
+@click.option(
+    "--numbers", metavar="COLUMN,...", help="Columns of numbers that look like identifiers."
+)
 @click.option("--force", is_flag=True, help="Replace the file at --to, whatever it holds.")
+@reading_options
 def schema(
     file: Path,
     to: Path | None,
@@ -28,15 +30,17 @@ def schema(
     classes: str | None,
     regress: bool,
     categories: str | None,
+    numbers: str | None,
     force: bool,
+    reading: Reading,
 ) -> None:
     """Describe a table's columns, classes and scaling, for all sites to share.
 
     Without --to, the schema is printed.
     """
-    from peerfl.config.jobs import split_names
+    from peerfl.data.files import description
+    from peerfl.data.files.formats import read_table, within_memory
     from peerfl.data.files.inference import infer
-    from peerfl.data.files.table import read_table
     from peerfl.results.folder import make_directory
     from peerfl.support.files import refuse_to_replace
 
@@ -46,29 +50,24 @@ def schema(
         raise InputError("--regress, --classes and --text need --target")
     if to and to.resolve() == file.resolve():
         raise InputError(f"--to would overwrite the table {file}")
-    table = read_table(file, [target] if target else [])
-    made = infer(
-        table,
-        target,
-        text,
-        classes=split_names(classes),
-        regress=regress,
-        categories=split_names(categories),
-    )
+    with within_memory(file):
+        table = read_table(file, [target] if target else [], reading)
+        made = infer(
+            table,
+            target,
+            text,
+            classes=split_names(classes),
+            regress=regress,
+            categories=split_names(categories),
+            measured=split_names(numbers),
+        )
+    lines = list(description.summary(table, made))
     if to is None:
+        click.echo("\n".join(lines), err=True)
         click.echo(made.model_dump_json(indent=2))
         return
     if not force:
         refuse_to_replace(to, made.is_in, "choose another --to, or add --force")
     make_directory(to.parent)
     made.save(to)
-    click.echo(f"{_describe(made)}\nWrote {to}, from {len(table):,} rows. Check it, then share it.")
-
-
-def _describe(made: "Schema") -> str:
-    lines = [f"Column:  {column.name}, {column.kind}" for column in made.columns]
-    if made.target:
-        kind = f"one of {', '.join(made.classes)}" if made.classes else "a number"
-        reads = f"the text in {made.text}" if made.text else f"{made.width} numbers a row"
-        lines += [f"Target:  {made.target.name}, {kind}", f"A model reads {reads}."]
-    return "\n".join(lines)
+    click.echo("\n".join([*lines, f"Wrote {to}. Check it, then share it."]))

@@ -1,6 +1,5 @@
 """The forms that `--dataset` may take, each with its job, its defaults and its conflicts."""
 
-import csv
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,28 +7,27 @@ from typing import Any
 
 from peerfl.config.datasets import DATASETS
 from peerfl.config.options import Options
+from peerfl.config.reading import Reading, split_names
 from peerfl.errors import InputError
 from peerfl.support.plugins import is_reference
 
-FILE_KINDS = (".csv", ".tsv", ".parquet", ".jsonl", ".txt")
+TEXT_KINDS = (".csv", ".tsv", ".json", ".jsonl", ".txt")  # which may be gzipped
+FILE_KINDS = (*TEXT_KINDS, ".parquet", ".xlsx")
 HUB = "hf://"
 RANK = "{rank}"
 SCHEMA_FILE = "schema.json"
 MOMENTUM_ROUNDS = 30  # over a longer horizon it stays high, and nodes swing apart
 
 
-def is_data_file(name: str) -> bool:
-    return name.lower().endswith(FILE_KINDS)
+def kind_of(name: str) -> str | None:
+    """One of `FILE_KINDS`, if the name is that of such a file."""
+    plain = name.lower().removesuffix(".gz")
+    kinds = FILE_KINDS if plain == name.lower() else TEXT_KINDS
+    return next(filter(plain.endswith, kinds), None)
 
 
 def for_rank(path: str | Path, rank: int) -> Path:
     return Path(str(path).replace(RANK, str(rank)))
-
-
-def split_names(names: str | None) -> tuple[str, ...]:
-    """A,B,C, with quotes around a name that holds a comma."""
-    rows = csv.reader((names or "").splitlines(), skipinitialspace=True)
-    return tuple(name.strip() for row in rows for name in row if name.strip())
 
 
 class JobOptions(Options):
@@ -82,6 +80,7 @@ DATA_OPTIONS = {
     **dict.fromkeys(
         ("test_data", "schema", "target", "text", "classes", "max_length"), "a --dataset FILE"
     ),
+    **dict.fromkeys(("stratify", *Reading.model_fields), "a --dataset FILE"),
     "collate": "a --dataset of your own",
 }
 
@@ -91,7 +90,7 @@ def _file_conflicts(config: JobOptions) -> Conflicts:
     labelled = bool(config.target or config.schema)
     return {
         f"a .txt file is for a language model: --model {HUB}NAME, without --target": (
-            config.dataset.lower().endswith(".txt") and (not hub or config.target is not None)
+            kind_of(config.dataset) == ".txt" and (not hub or config.target is not None)
         ),
         "a table needs --target, the column to predict": not hub and not labelled,
         "--classes needs --target, the column that holds them": (
@@ -122,7 +121,7 @@ def _own_conflicts(config: JobOptions) -> Conflicts:
 
 
 FILES = DataForm(
-    is_data_file,
+    lambda name: bool(kind_of(name)),
     "peerfl.jobs.table:TableJob",
     "peerfl.jobs.text:TextJob",
     model="mlp",
@@ -152,11 +151,14 @@ def form_of(dataset: str) -> DataForm | None:
 def job_defaults(config: JobOptions) -> dict[str, Any]:
     """What replaces the options' own defaults, which suit the built-in datasets."""
     sgd = "optimizer" in config.model_fields_set and config.optimizer == "sgd"
-    rule = {"rule": "peerguard"} if config.members or config.form is not BUILT_IN else {}
+    common: dict[str, Any] = (
+        {"rule": "peerguard"} if config.members or config.form is not BUILT_IN else {}
+    )
+    common |= {"stratify": True} if config.reads_files else {}
     if config.pretrained:
         lr = 1e-3 if sgd else 5e-4 if config.lora else 1e-4
-        return rule | {"optimizer": "adamw", "lr": lr, "weight_decay": 0.01, "batch_size": 16}
-    return {**rule, **config.form.defaults, **(config.form.sgd_defaults if sgd else {})}
+        return common | {"optimizer": "adamw", "lr": lr, "weight_decay": 0.01, "batch_size": 16}
+    return {**common, **config.form.defaults, **(config.form.sgd_defaults if sgd else {})}
 
 
 def rule_defaults(config: JobOptions, is_tuned: bool = False) -> dict[str, Any]:

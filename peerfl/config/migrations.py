@@ -17,6 +17,8 @@ FORMAT_1_DEFAULTS: Mapping[str, Any] = {
     "seed": 0,
     "topology": "full",
     "dataset": "demo",
+    "stratify": False,
+    "ignore": (),
     "init": "shared",
     "local_epochs": 1,
     "batch_size": 32,
@@ -62,8 +64,9 @@ FORMAT_1_DEFAULTS: Mapping[str, Any] = {
     "tensorboard": False,
 }
 # Those that now follow from the job and its rule.
-FORMAT_1_DEFENCE = {
-    key: FORMAT_1_DEFAULTS[key] for key in ("rule", "settle", "outer_momentum", "logit_adjustment")
+FORMAT_1_OF_JOBS = {
+    key: FORMAT_1_DEFAULTS[key]
+    for key in ("rule", "settle", "outer_momentum", "logit_adjustment", "stratify")
 }
 
 

@@ -20,6 +20,7 @@ from peerfl.config.jobs import (
 )
 from peerfl.config.names import ATTACKS, LOSSES, MODELS, OPTIMIZERS, RULES
 from peerfl.config.options import in_scope
+from peerfl.config.reading import join_names
 from peerfl.config.triggers import known_place, trigger_conflicts
 from peerfl.errors import unknown
 from peerfl.support.plugins import is_reference
@@ -89,10 +90,8 @@ class Config(JobOptions):
 
     @field_validator("classes", mode="before")
     @classmethod
-    def _list_of_classes(cls, value: Any) -> Any:
-        if not isinstance(value, list | tuple):
-            return value
-        return ",".join('"{}"'.format(str(name).replace('"', '""')) for name in value)
+    def _list_of_names(cls, value: Any) -> Any:
+        return join_names(value)
 
     @field_validator("trigger_place", mode="before")
     @classmethod

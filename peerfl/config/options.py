@@ -5,10 +5,11 @@ Stored runs lack a new setting, so `migrations.py` must say what they meant by i
 
 import warnings
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
+from peerfl.config.reading import Reading
 from peerfl.config.scopes import (
     ATTACK,
     CODE,
@@ -20,17 +21,12 @@ from peerfl.config.scopes import (
     SHARED,
     TRANSIENT,
     Scope,
+    option,
 )
 
 MAX_NODES = 4096
 # The setting `schema` takes the name of a deprecated method of pydantic's.
 warnings.filterwarnings("ignore", 'Field name "schema" in "Data" shadows')
-
-
-def option(default: Any, text: str, *scopes: Scope, **limits: Any) -> Any:
-    field = Field(default, description=text, **limits)
-    field.metadata.extend(scopes)
-    return field
 
 
 class Run(BaseModel):
@@ -50,13 +46,16 @@ class Run(BaseModel):
 
 
 class Data(BaseModel):
-    dataset: str = option("demo", "A .csv, .tsv, .parquet, .jsonl or .txt file.", CODE)
+    dataset: str = option(
+        "demo", "A .csv, .tsv, .xlsx, .parquet, .json, .jsonl or .txt file.", CODE
+    )
     data_dir: Path | None = option(None, "Folder with the dataset's raw files.", LOCAL, PATH)
     partition: str | None = option(None, "natural (where the data has users), iid, dirichlet:B.")
     max_samples: int | None = option(None, "Most training samples that a node holds.", ge=1)
     test_data: Path | None = option(
         None, "Held-out rows; by default a fifth of a node's own.", PATH
     )
+    stratify: bool = option(False, "Hold out each class alike; on for a --dataset FILE.")
     target: str | None = option(None, "The column to predict.", min_length=1)
     text: str | None = option(None, "The column that a Hugging Face model reads.", min_length=1)
     classes: str | None = option(None, "The labels, as A,B,C, where a site may lack some.", LIST)
@@ -226,11 +225,11 @@ class Output(BaseModel):
     tensorboard: bool = option(False, "Also write metrics for TensorBoard.", LOCAL)
 
 
-GROUPS = (Run, Data, Training, Defence, Traffic, Attacks, Network, Output)
+GROUPS = (Run, Data, Reading, Training, Defence, Traffic, Attacks, Network, Output)
 
 
 # pydantic orders fields from the last base to the first.
-class Options(Output, Network, Attacks, Traffic, Defence, Training, Data, Run):
+class Options(Output, Network, Attacks, Traffic, Defence, Training, Reading, Data, Run):
     """All the settings, before `Config` checks them against each other."""
 
 

@@ -4,7 +4,9 @@ One that declares none belongs to the experiment: it is stored with the run, a r
 it, and each site may choose its own value.
 """
 
-from typing import NewType
+from typing import Any, NewType
+
+from pydantic import Field
 
 Scope = NewType("Scope", str)
 
@@ -17,3 +19,9 @@ CODE = Scope("code")  # may refer to the user's code
 LIST = Scope("list")  # its one value may be a list, which is then no axis of a sweep
 ATTACK = Scope("attack")  # a sweep drops it from a run that has no attackers
 SCRIPT = Scope("script")  # applies to a `Peer`, unlike the rest of `Data` and `Training`
+
+
+def option(default: Any, text: str, *scopes: Scope, **limits: Any) -> Any:
+    field = Field(default, description=text, **limits)
+    field.metadata.extend(scopes)
+    return field

@@ -4,13 +4,16 @@ from pathlib import Path
 
 from peerfl.config.model import Config
 from peerfl.config.options import Data, Training, in_scope
+from peerfl.config.reading import Reading
 from peerfl.config.scopes import SCRIPT
 from peerfl.errors import InputError
 
 SOURCE, HF_SOURCE = "<script>:", "<hf script>:"  # the second for a model with `save_pretrained`
 OWN = f"{SOURCE}own"
 # The settings that do not apply to a `Peer`.
-IGNORED = {*Data.model_fields, *Training.model_fields} - set(in_scope(SCRIPT))
+IGNORED = {*Data.model_fields, *Reading.model_fields, *Training.model_fields} - set(
+    in_scope(SCRIPT)
+)
 
 
 def describe(config: Config, model: object) -> Config:

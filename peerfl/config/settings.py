@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from os.path import expanduser, isdir
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from peerfl.config import migrations, scopes, script
 from peerfl.config.datasets import emnist_in
@@ -20,6 +20,7 @@ from peerfl.errors import InputError, unknown
 from peerfl.support import plugins
 from peerfl.support.files import read_yaml, write_atomically
 
+Group = TypeVar("Group", bound=BaseModel)
 PATHS = in_scope(scopes.PATH)
 SHARED = in_scope(scopes.SHARED)
 TRANSIENT = set(in_scope(scopes.TRANSIENT))
@@ -110,12 +111,16 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def validate(values: Mapping[str, Any]) -> Config:
+    return validate_as(Config, values)
+
+
+def validate_as(group: type[Group], values: Mapping[str, Any]) -> Group:
     places = {key: f"{key.where}: " for key in values if hasattr(key, "where")}
     for key in values:
         if key not in Config.model_fields:
             raise InputError(places.get(key, "") + unknown("setting", key, Config.model_fields))
     try:
-        return Config.model_validate({str(key): value for key, value in values.items()})
+        return group.model_validate({str(key): value for key, value in values.items()})
     except ValidationError as errors:
         error = errors.errors()[0]
     if error["type"] == "value_error":

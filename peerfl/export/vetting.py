@@ -8,12 +8,14 @@ from typing import Any
 from peerfl.config import Config
 from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.data.files.disclosure import columns_that_list_people
+from peerfl.data.files.fit import SPOILING
 from peerfl.errors import InputError
 from peerfl.jobs import Job
 from peerfl.results.agreement import agreement_of, describe, holdings
 from peerfl.results.ending import Ending
 from peerfl.results.folder import NodeFolder
 from peerfl.results.summary import Summary, summarise
+from peerfl.results.tables import notes_of
 
 log = logging.getLogger("peerfl")
 
@@ -58,7 +60,17 @@ def vet(job: Job, run: Path, node: NodeFolder, force: bool) -> dict[str, Any]:
     if not node.finished:
         log.warning(f"the run has not finished; this is its model of round {node.model_rounds}")
     flawed = {"flaw": "; ".join(flaws)} if flaws else {}
-    return {"status": summary["status"]} | flawed | _holders(job.config, node, summary)
+    return (
+        {"status": summary["status"]} | flawed | _holders(job.config, node, summary) | _usual(run)
+    )
+
+
+def _usual(run: Path) -> dict[str, Any]:
+    """Where the training files here disagreed with the schema, which `predict` then allows."""
+    notes = filter(None, map(notes_of, NodeFolder.all_in(run)))
+    found = {(d.column, d.kind) for each in notes for d in each.training.disagreements}
+    usual = [{"column": column, "kind": kind} for column, kind in sorted(found) if kind in SPOILING]
+    return {"trained_despite": usual} if usual else {}
 
 
 def _holders(config: Config, node: NodeFolder, summary: Summary) -> dict[str, Any]:

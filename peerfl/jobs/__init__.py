@@ -3,12 +3,9 @@
 from pkgutil import resolve_name
 
 from peerfl.config import Config
-from peerfl.config.jobs import FORMS
-from peerfl.data.files.schema import Schema
 from peerfl.jobs.base import Job
-from peerfl.jobs.files import FileJob
 
-__all__ = ["Job", "exported_kind", "make_job"]
+__all__ = ["Job", "make_job"]
 
 
 def make_job(config: Config) -> Job:
@@ -16,10 +13,3 @@ def make_job(config: Config) -> Job:
     name = form.pretrained_job if config.pretrained else form.job
     kind: type[Job] = resolve_name(str(name))
     return kind(config)
-
-
-def exported_kind(schema: Schema) -> type[FileJob]:
-    """The kind of job that an exported schema came from."""
-    names = (name for form in FORMS for name in (form.job, form.pretrained_job) if name)
-    kinds = map(resolve_name, names)
-    return next(kind for kind in kinds if issubclass(kind, FileJob) and kind.reads(schema))

@@ -49,6 +49,13 @@ class Job(ABC):
         if self.schema:
             self.schema.save(out / SCHEMA_FILE)
 
+    def describe(self, ranks: Sequence[int], in_full: bool = False) -> list[str]:
+        """Lines that say what was understood of these nodes' data."""
+        return []
+
+    def keep_description(self, folder: NodeFolder) -> None:  # noqa: B027
+        """Stores what was understood of one node's data, for the report."""
+
     def model(self, rank: int) -> nn.Module:
         """A new model with this node's initial weights."""
         config = self.config

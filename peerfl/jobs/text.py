@@ -1,11 +1,13 @@
 """A file of text, with a pretrained model and its tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from peerfl.data.files.examples import TextSamples
+from peerfl.data.files.fit import Fit
 from peerfl.data.files.schema import Schema
 from peerfl.data.files.shards import load_file_shards
 from peerfl.data.files.table import Table
@@ -16,11 +18,13 @@ from peerfl.jobs.pretrained import PretrainedJob
 from peerfl.learning.checkpoints import load_tokenizer, tokenizer_digest
 from peerfl.learning.pretrained import load_exported
 
+BATCH = 32
+
 
 class TextJob(PretrainedJob, FileJob):
     def shards(self, ranks: Sequence[int]) -> list[Shard]:
         tokenizer = load_tokenizer(self.base, self.config.max_length)
-        return load_file_shards(self.config, self.schema, ranks, tokenizer)
+        return load_file_shards(self.files, ranks, tokenizer)
 
     def digest(self) -> Digest:
         return super().digest()._replace(tokenizer=tokenizer_digest(self.base))
@@ -30,8 +34,13 @@ class TextJob(PretrainedJob, FileJob):
         return bool(schema.text)
 
     @staticmethod
-    def predictor(folder: Path, schema: Schema, table: Table, own_model: str | None) -> Predictor:
-        texts = table.column(str(schema.text)).cells()
+    def predictor(folder: Path, schema: Schema, own_model: str | None) -> Predictor:
         tokenizer, model = load_exported(str(folder))
-        samples = TextSamples(tokenizer, texts, np.zeros(len(texts)))
-        return lambda rows: model.batching(lambda x: model(**x), samples.batch(rows)[0])["logits"]
+
+        def forward(table: Table, fit: Fit) -> Iterator[Tensor]:
+            texts = table.column(str(schema.text)).cells()
+            samples = TextSamples(tokenizer, texts, np.zeros(len(texts)))
+            for rows in np.split(np.arange(len(texts)), range(BATCH, len(texts), BATCH)):
+                yield model.batching(lambda x: model(**x), samples.batch(rows)[0])["logits"]
+
+        return forward

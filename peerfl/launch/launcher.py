@@ -17,6 +17,7 @@ import psutil
 
 from peerfl.config import Config
 from peerfl.config.hub import pinned
+from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.errors import InputError, PeerflError
 from peerfl.launch.control import Launch
 from peerfl.launch.joining import check_real
@@ -45,16 +46,16 @@ def get_ready(config: Config) -> Iterator[Path]:
         raise InputError(
             f"{config.nodes} processes do not fit in memory here; use `peerfl simulate`"
         )
-    from peerfl.jobs import make_job
     from peerfl.node.machine import check_device
     from peerfl.node.preflight import try_once
 
     check_device(config, config.nodes)
     config = pinned(config)
-    in_a_child(try_once, config)
+    schema = in_a_child(try_once, config)
     with lock_run(config) as config:
         out = prepare(config, range(config.nodes))
-        in_a_child(make_job(config).keep_schema, out)
+        if schema:
+            schema.save(out / SCHEMA_FILE)
         with noting_a_stop(NodeFolder.all_in(out)):
             yield out
 

@@ -15,7 +15,7 @@ from peerfl.network.transport import Transport
 from peerfl.node import machine
 from peerfl.node.session import make_session
 from peerfl.node.training import TrainingNode
-from peerfl.node.warnings import announce, announce_limitations
+from peerfl.node.warnings import announce, announce_data, announce_limitations
 from peerfl.results.entry import store_resumed_settings
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
@@ -35,6 +35,7 @@ def work(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
     transport, topology = connect(config, endpoint, replica, folder, store.has_no_round_left())
     try:
         node = TrainingNode(config, rank, replica, job.shards([rank])[0], topology, store)
+        announce_data(job, [folder], speaks)
         if speaks:
             announce_limitations(node.triggered, folder)
         job.keep_schema(folder.path.parent)

@@ -7,6 +7,7 @@ from torch import nn
 from peerfl.build import make_backdoor, make_rule
 from peerfl.config import Config
 from peerfl.data.checksum import DataChecksum
+from peerfl.data.files.schema import Schema
 from peerfl.defense import capabilities
 from peerfl.jobs import Job, make_job
 from peerfl.learning import own_code
@@ -42,10 +43,11 @@ def preflight(job: Job, make: Callable[[int], nn.Module] | None = None) -> Learn
     return learner
 
 
-def try_once(config: Config) -> None:
+def try_once(config: Config) -> Schema | None:
     """For the launcher: on the CPU, and with the checkpoints that a resume will need."""
-    preflight(make_job(config.replace(device="cpu", backend="gloo")))
+    preflight(job := make_job(config.replace(device="cpu", backend="gloo")))
     folders = NodeFolder.all_in(config.out) if config.out else []
     DataChecksum(config).check(folders)
     for folder in folders:
         NodeStore(config, folder).latest()
+    return job.schema

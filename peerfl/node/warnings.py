@@ -1,7 +1,7 @@
 """Warnings about a set-up that is valid but unlikely to give what the user hopes for."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -16,6 +16,7 @@ from peerfl.defense.blocks import Layout
 from peerfl.defense.rules.radius import Balance, SketchGuard
 from peerfl.defense.safety import ROUNDS_SAMPLED
 from peerfl.defense.sketch import CountSketch
+from peerfl.jobs import Job
 from peerfl.learning.triggered import TriggeredModel
 from peerfl.results.folder import NodeFolder
 from peerfl.results.warnings import keep_warnings, warnings_of
@@ -39,6 +40,18 @@ def announce_limitations(triggered: TriggeredModel | None, folder: NodeFolder | 
     """Adds the warnings about `--anti-backdoor` that show only once the data has loaded."""
     if triggered:
         _warn(list(limitations(triggered)), folder)
+
+
+def announce_data(job: Job, folders: Sequence[NodeFolder], speaks: bool = True) -> None:
+    """Says what was understood of the nodes' data. Of nodes that share a terminal, one `speaks`."""
+    lines = job.describe([folder.rank for folder in folders])
+    if not speaks:  # so only what concerns a file of its own is left to say
+        said = job.describe([]) if job.config.file_per_node else lines
+        lines = [line for line in lines if line not in said]
+    if lines:
+        log.warning("\n".join(lines))
+    for folder in folders:
+        job.keep_description(folder)
 
 
 def _warn(warnings: list[str], folder: NodeFolder | None) -> None:

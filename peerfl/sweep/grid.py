@@ -63,8 +63,8 @@ def read_grid(file: Path | str, **options: Any) -> Grid:
     flags = {key: flags[key] for key in flags if key in base}
     given = [settings.anchor(_merge(base, point, flags), file.parent) for point in points]
     cells, begun = _cells(given, mode, axes), listed_cells(out)
-    if begun - cells.keys():  # like a resumed run, a sweep keeps the defence that it began with
-        earlier = _cells(given, mode, axes, **migrations.FORMAT_1_DEFENCE)
+    if begun - cells.keys():  # like a resumed run, a sweep keeps the defaults that it began with
+        earlier = _cells(given, mode, axes, **migrations.FORMAT_1_OF_JOBS)
         cells = max(cells, earlier, key=lambda each: len(begun & each.keys()))
     return Grid(list(cells.values()), out, mode, keep_models)
 

@@ -65,7 +65,7 @@ def test_paths_are_relative_to_the_file_and_classes_may_be_a_list(tmp_path):
         ({"target": "y"}, "--target needs a --dataset FILE"),
         ({"model": "hf://x"}, "needs a --dataset FILE"),
         ({"model": "maker/model"}, "write hf://maker/model"),
-        ({"dataset": "t.xlsx"}, "not a .csv"),
+        ({"dataset": "t.xls"}, "not a .csv"),
         ({"dataset": "t.csv"}, "a table needs --target"),
         ({"dataset": "t.txt"}, "is for a language model"),
         (TABLE | {"lora": 4}, "--lora needs --model hf://"),

@@ -1,30 +1,30 @@
 """The schema of a run: the one given, the one kept in its folder, or one made from its files."""
 
-from functools import lru_cache
+from collections.abc import Callable
 from pathlib import Path
 
 from peerfl.config import Config
-from peerfl.config.jobs import SCHEMA_FILE, for_rank, kept_schema
+from peerfl.config.jobs import SCHEMA_FILE, kept_schema
 from peerfl.data.files.cells import key
-from peerfl.data.files.inference import MAX_CATEGORIES, infer
-from peerfl.data.files.schema import Category, Classes, Number, Schema
-from peerfl.data.files.table import TEXT, read_table
+from peerfl.data.files.formats.lines import TEXT
+from peerfl.data.files.schema import MAX_CATEGORIES, Category, Classes, Number, Schema
 from peerfl.errors import InputError, unknown
 from peerfl.support.files import refuse_to_replace
 
 REGRESSION = ("mse", "l1")  # losses
 
 
-def schema_of(config: Config) -> Schema:
+def schema_of(config: Config, infer: Callable[[], Schema]) -> Schema:
     kept = kept_schema(config)
     # A resumed run needs only its own copy: the file that it started from may have moved.
     gone = bool(kept and config.resume and config.schema and not config.schema.exists())
     path = kept if gone else config.schema or kept
-    schema = _complete(config, Schema.load(path), path) if path else _make(config)
+    schema = _complete(config, Schema.load(path), path) if path else infer()
     if not config.pretrained and not schema.features:
         raise InputError(
-            f"{path or config.dataset} has no column of numbers or categories to predict from; "
-            "for text, give --text and --model hf://NAME"
+            f"{path or config.dataset} has no column of numbers or categories to predict from; for "
+            "text, give --text and --model hf://NAME, and if numbers were taken for identifiers, "
+            "name them in `peerfl schema --numbers`"
         )
     if kept and config.resume and schema != Schema.load(kept):
         raise InputError(f"{path} differs from {kept}, with which the run started")
@@ -57,6 +57,8 @@ def _complete(config: Config, schema: Schema, path: Path) -> Schema:
     for flag, (given, stated) in pairs.items():
         if given and key(given) != key(stated or ""):
             raise InputError(f"{flag} is {given}, but {path} has {stated or 'none'}")
+    if read := set(map(key, config.ignore)).intersection(map(key, schema.inputs)):
+        raise InputError(f"--ignore leaves out {read.pop()!r}, which {path} has the model read")
     return schema
 
 
@@ -73,27 +75,3 @@ def _as_target(config: Config, column: object, path: Path) -> Classes | Number:
             "give distinct --classes, or --target to `peerfl schema`"
         )
     return Classes(name=str(config.target), classes=classes)
-
-
-def _make(config: Config) -> Schema:
-    text = (config.text or TEXT) if config.pretrained else None
-    if config.target is None:
-        return Schema(text=text)
-    ranks = range(config.nodes) if config.rank is None else [config.rank]
-    paths = list(dict.fromkeys(for_rank(config.dataset, rank) for rank in ranks))
-    # Under torchrun, a host may hold only its own nodes' files.
-    present = [path for path in paths if path.is_file()] or paths
-    stamps = tuple((path, path.exists() and path.stat().st_mtime_ns) for path in present)
-    return _infer(stamps, config.target, text, config.class_names, config.loss in REGRESSION)
-
-
-@lru_cache(maxsize=1)  # every simulated node asks
-def _infer(
-    stamps: tuple[tuple[Path, int], ...],
-    target: str,
-    text: str | None,
-    classes: tuple[str, ...],
-    regress: bool,
-) -> Schema:
-    tables = (read_table(path, [target]) for path, _ in stamps)
-    return infer(next(tables), target, text, classes=classes, regress=regress, others=tables)

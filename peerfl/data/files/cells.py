@@ -1,21 +1,29 @@
-"""What the text in a cell means, however a person or a spreadsheet spelt it."""
+"""What the text in one cell means, however a person or a spreadsheet spelt it."""
 
 import math
 import re
 import unicodedata
 from collections.abc import Iterable
-from datetime import UTC, datetime
 
 GAPS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "-"})
+# Among numbers and dates these can mean nothing else, though they could be categories.
+NO_VALUE = GAPS | {"none", "missing", "unknown", "n.a.", "nat", "\\n", ".", "--", "–", "—"}
 LARGEST = 1e30  # well within float32
+LONGEST_CODE = 3  # characters
 
-_YES_OR_NO = frozenset({"yes", "no", "y", "n", "true", "false", "0", "1"})
+_TRUTH = dict.fromkeys(("yes", "y", "true", "t", "1", "ja", "wahr", "oui", "vrai"), True)
+_TRUTH |= dict.fromkeys(("no", "n", "false", "f", "0", "nein", "falsch", "non", "faux"), False)
 _WHOLE = re.compile(r"(-?\d+)\.0+")
-_PLAIN = re.compile(r"-?\d{1,20}(\.\d+)?")  # nearly every cell, and quick to tell
-_DATE = re.compile(r"\d{1,4}([-/. ])(\d\d?|[a-z]{3,9})\1\d{1,4}([ t].*)?|[a-z]{3,9} \d\d?, \d{4}")
+_PLAIN = re.compile(r"-?[0-9]{1,20}(\.[0-9]+)?")  # nearly every cell, and quick to tell
+_DATE = re.compile(
+    r"([a-z]{3,9},? )?"  # a weekday
+    r"(\d{4}([-/. ])(\d\d?|[a-z]{3,9})\3\d\d?|\d{4}-\d\d"
+    r"|\d\d?(st|nd|rd|th|\.)?([-/. ])(\d\d?|[a-z]{3,9}\.?)\6(\d\d){1,2}"
+    r"|[a-z]{3,9}\.? \d\d?(st|nd|rd|th)?,?( [\d:]{8}( [a-z]{1,4})?)? \d{4})"
+    r"(,? .{1,30}|t\d.{1,30})?"
+)
 _ORNAMENTS = str.maketrans({"−": "-"} | dict.fromkeys("$€£¥"))
 _NUMERIC = re.compile(r"[-+]?[.,]?\d[\d.,' ’]*(e[-+]?\d+)?%?")
-# One thousand and more, or a little over one: the cell alone cannot tell.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}%?")
 _NUMBER = {
     mark: re.compile(
@@ -32,69 +40,74 @@ def key(cell: str) -> str:
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 
+def identity(name: str) -> str:
+    """As `key`, but a short code keeps its case: Aa is not aa, and mM is not mm."""
+    exact = " ".join(unicodedata.normalize("NFC", name).split())
+    return exact if len(exact) <= LONGEST_CODE and not looks_numeric(name) else key(name)
+
+
 def is_gap(cell: str) -> bool:
     return cell.strip().lower() in GAPS
 
 
+def has_no_value(cell: str) -> bool:
+    return cell.strip().lower() in NO_VALUE
+
+
+def truth(cell: str) -> bool | None:
+    """Whether it says yes or no, if either."""
+    return _TRUTH.get(key(cell))
+
+
 def are_yes_or_no(values: Iterable[str]) -> bool:
-    return all(key(value) in _YES_OR_NO or is_gap(value) for value in values)
+    return all(truth(value) is not None or is_gap(value) for value in values)
 
 
-def _bare(cell: str) -> str:
-    text = unicodedata.normalize("NFKC", cell).translate(_ORNAMENTS)
-    return text.strip().lower().replace(" %", "%")
+def bare(cell: str) -> str:
+    """Without a currency, and with a minus for an accountant's brackets."""
+    if _PLAIN.fullmatch(cell):
+        return cell
+    text = unicodedata.normalize("NFKC", cell).translate(_ORNAMENTS).strip().lower()
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1].strip()}"
+    return text.replace(" %", "%")
 
 
 def looks_numeric(cell: str) -> bool:
-    return bool(_PLAIN.fullmatch(cell) or _NUMERIC.fullmatch(_bare(cell)))
+    return bool(_PLAIN.fullmatch(cell) or _NUMERIC.fullmatch(bare(cell)))
 
 
 def looks_like_a_date(cell: str) -> bool:
-    """In any order of day, month and year. `1.234.567` is a number."""
-    text = _bare(cell)
-    return bool(_DATE.fullmatch(text)) and not _NUMBER[","].fullmatch(text)
+    """In any order of day, month and year."""
+    return bool(_DATE.fullmatch(" ".join(cell.lower().split())))
 
 
 def looks_measured(cell: str) -> bool:
     return looks_numeric(cell) or looks_like_a_date(cell)
 
 
-def days(cell: str) -> float:
-    """Since 1970, or NaN if it is missing. Only the year-first order cannot be misread."""
-    if is_gap(cell):
-        return math.nan
-    try:
-        moment = datetime.fromisoformat(cell.strip().replace("/", "-"))
-    except ValueError:
-        raise ValueError(f"{cell[:60]!r} is not a date written as YYYY-MM-DD") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400
+def is_ambiguous(cell: str) -> bool:
+    """Whether it is a thousand and more under one decimal mark, and far less under the other."""
+    return bool(_AMBIGUOUS.fullmatch(bare(cell)))
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark of the first cell that can be read in one way only, if there is one."""
-    for cell in cells:
-        if ("." in cell or "," in cell) and not _AMBIGUOUS.fullmatch(text := _bare(cell)):
-            marks = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
-            if len(marks) == 1:
-                return marks[0]
-    return None
+def decimal_mark(cell: str) -> str | None:
+    """The only mark under which the cell is a number, if there is just one."""
+    if not ("." in cell or "," in cell):
+        return None
+    marks = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(bare(cell))]
+    return marks[0] if len(marks) == 1 else None
 
 
-def number(cell: str, mark: str | None) -> float:
+def number(cell: str, mark: str) -> float:
     """A cell's value under that decimal mark, or NaN if it is missing."""
-    if mark != "," and _PLAIN.fullmatch(cell):
+    if mark == "." and _PLAIN.fullmatch(cell):
         return float(cell)
-    text = _bare(cell)
-    if text in GAPS or text == "none":
+    if (text := bare(cell)) in NO_VALUE:
         return math.nan
-    if mark is None and "," in text and _AMBIGUOUS.fullmatch(text):
-        raise ValueError(
-            f"the comma in {cell!r} may mark thousands or decimals; "
-            "save the file with decimal points and no thousands separators"
-        )
-    if not (parts := _NUMBER[mark or "."].fullmatch(text)):
-        hint = f" with the decimal mark {mark!r}, as others here are" * looks_numeric(cell)
-        raise ValueError(f"{cell[:60]!r} is not a number{hint if mark else ''}")
+    if not (parts := _NUMBER[mark].fullmatch(text)):
+        hint = f" with the column's decimal mark {mark!r}" * bool(decimal_mark(cell))
+        raise ValueError(f"{cell[:60]!r} is not a number{hint}")
     whole, fraction, exponent, percent = parts.groups("")
     digits = re.sub(r"[^-\d]", "", whole)
     value = float(f"{digits}.{fraction}0{exponent}") / (100 if percent else 1)

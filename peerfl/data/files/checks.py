@@ -14,8 +14,9 @@ from peerfl.errors import InputError
 _PRINTED = re.compile(r"""\[\s*(\{\s*['"].*\}|['"].*['"])\s*\]|\{\s*['"].*:.*\}""", re.DOTALL)
 
 
-def check_not_nested(table: Table, column: Column) -> None:
+def check_not_nested(table: Table, name: str) -> None:
     """A model would train on the brackets and keys of a conversation as if they were its text."""
+    column = table.only([name]).slice(0, 10 * SAMPLE).column(name)
     sample = [cell.strip() for cell in column.values[:SAMPLE] if not cells.is_gap(cell)]
     if 2 * sum(map(_is_nested, sample)) > len(sample):
         raise InputError(
@@ -31,20 +32,24 @@ def _is_nested(cell: str) -> bool:
         return bool(_PRINTED.fullmatch(cell))
 
 
-def check_header(table: Table, named: Collection[Column]) -> None:
+def check_header(table: Table, named: Collection[str]) -> None:
     """A row of data that was taken for the header would go into the schema as the columns' names.
 
     `named` are the columns that the user asked for by name.
     """
     columns = table.columns.values()
+    if table.source.reading.columns:
+        return
     if not any(EMAIL.search(column.name) for column in columns):
-        if any(not _is_among_its_cells(column) for column in named):
+        if any(not _is_among_its_cells(table.column(name)) for name in named):
             return
-        if sum(map(_likeness, columns)) < 2 or _counts_up(table):
+        likeness = list(map(_likeness, columns))
+        is_doubtful = not named and min(likeness) >= 0 and any(likeness)
+        if (sum(likeness) < 2 and not is_doubtful) or _counts_up(table):
             return
     raise InputError(
-        f"{table.path}: the names of its columns look like data; give the file a header that "
-        "names every column, or if it has one, give --target"
+        f"{table.path}: the names of its columns look like data; name them with --columns, "
+        "or if the file has a header, give --target"
     )
 
 

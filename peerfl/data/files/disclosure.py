@@ -3,12 +3,10 @@
 import math
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 
-from peerfl.data.files import cells
 from peerfl.data.files.people import (
     EMAIL,
     MIN_PEOPLE,
@@ -18,40 +16,30 @@ from peerfl.data.files.people import (
     may_name_people,
     names_people,
 )
-from peerfl.data.files.schema import Category, Number, Schema
+from peerfl.data.files.schema import UNSCALED, Category, Number, Schema
 from peerfl.data.files.table import Column, Table
 
 MIN_ROWS = 10  # behind a mean, or a category that has under a tenth of the rows
-# The mean and deviation of a column that shows none of its own. For dates, 2020 and ten years.
-UNSCALED = {"number": (0.0, 1.0), "date": (18262.0, 3652.0)}
 _LONG_NUMBER = re.compile(r"(\d[ ()./-]*){5}")  # a telephone, an account, a birthday or a sum
-
-
-def rows_by_value(column: Column) -> dict[str, np.ndarray]:
-    """The rows that hold each value, by its key."""
-    keys: dict[str, int] = {}
-    merged = np.array([keys.setdefault(cells.key(value), len(keys)) for value in column.values])
-    codes = merged[column.codes]
-    groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
-    return dict(zip(keys, groups, strict=True))
 
 
 class Disclosure:
     """The values and statistics of one table that may be shared."""
 
     def __init__(self, table: Table) -> None:
-        self._people, self._traits = People.of(table), People.of_traits(table)
+        self.table, self._people, self._traits = table, People.of(table), People.of_traits(table)
+        self.identifying = [each.name for each in (*self._people.columns, *self._traits.columns)]
         self.unscaled: list[str] = []  # the columns that had no statistics to show
 
-    def common_values(self, column: Column, names: Iterable[str]) -> list[str]:
+    def common_values(self, column: Column, rows: dict[str, np.ndarray]) -> list[str]:
         """Those of the column's values that a schema may list."""
         if may_name_people(column):
             return []
-        rows, fewest = rows_by_value(column), min(MIN_ROWS, len(column.codes) / 10)
+        fewest = min(MIN_ROWS, len(column.codes) / 10)
         return [
             name
-            for name in names
-            if len(own := rows[cells.key(name)]) >= fewest
+            for name, own in rows.items()
+            if len(own) >= fewest
             and not (EMAIL.search(name) or _LONG_NUMBER.search(name))
             and self._count(column, own) >= MIN_PEOPLE
         ]

@@ -1,30 +1,29 @@
-"""Makes a schema from one site's rows."""
+"""Makes a schema from one site's rows, or from a sample of them if they are many."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain, islice
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import ValidationError
 
-from peerfl.data.files import cells, encoding
+from peerfl.data.files import cells, encoding, kinds
+from peerfl.data.files.categories import rows_by_value
 from peerfl.data.files.checks import check_header, check_not_nested
-from peerfl.data.files.disclosure import Disclosure, rows_by_value
-from peerfl.data.files.people import MIN_PEOPLE, People, are_emails
-from peerfl.data.files.schema import Category, Classes, Ignored, Number, Schema
+from peerfl.data.files.disclosure import Disclosure
+from peerfl.data.files.numbers import USUAL_GAPS, numbers
+from peerfl.data.files.people import MIN_PEOPLE, People
+from peerfl.data.files.schema import ASKED, Category, Classes, Ignored, Number, Schema
 from peerfl.data.files.table import Column, Table
 from peerfl.errors import InputError
+from peerfl.support.randomness import generator
 
 log = logging.getLogger("peerfl")
-FEW = 20  # distinct values, up to which whole numbers may be labels
 MAX_CLASSES = 1000
-MAX_CATEGORIES = 100  # the commonest are listed, and the rest are hashed
-# For the values that are not listed. Primes, since the CRCs of like names differ in few bits.
-BUCKETS = (16, 61, 251, 1021, 2039)
-BUCKETS_PER_VALUE = 20  # so that one value in 20 shares its bucket, at most
-_IDENTIFIER = re.compile(r"(.*[ _.-])?id|index|unnamed: \d+|__index_level_\d+__")
-_YEAR_FIRST = re.compile(r"\s*\d{4}[-/]\d\d[-/]\d\d")
+SAMPLE = 10_000  # rows, whose mean is as exact as a schema shows one
+SPARSE = 200  # cells in the sample, below which a column gets a sample of its own
 
 
 def infer(
@@ -35,178 +34,162 @@ def infer(
     classes: Sequence[str] = (),
     regress: bool = False,
     categories: Collection[str] = (),
+    measured: Collection[str] = (),
     others: Iterable[Table] = (),
 ) -> Schema:
-    """`categories` are columns to take as such. `others` add their classes, and nothing else."""
-    wanted = table.column(target) if target else None
-    forced = [table.column(name).name for name in categories]
-    check_header(table, [table.column(name) for name in (target, text) if name])
+    """`categories` and `measured` are columns to take as such. `others` add only their classes."""
+    as_categories, as_numbers, ignored = (
+        {table.column(name).name for name in names}
+        for names in (categories, measured, table.source.reading.ignore)
+    )
+    named = [table.column(name).name for name in (target, text) if name]
+    if both := ignored.intersection([*named, *as_categories, *as_numbers]):
+        raise InputError(f"--ignore leaves out {both.pop()!r}, which another option names")
+    check_header(table.slice(0, SAMPLE), named)
     if text:
-        check_not_nested(table, table.column(text))
-    shown = Disclosure(table)
+        check_not_nested(table, text)
+    if target:
+        table = encoding.with_target(table, target, tuple(classes) or None)
+    shown = Disclosure(table.take(_drawn(np.arange(len(table)), SAMPLE)))
 
-    def describe(column: Column) -> Number | Category | Ignored:
+    def describe(whole: Column) -> Number | Category | Ignored:
+        if whole.name in ignored:
+            return Ignored(name=whole.name, reason=ASKED)
+        own = _covering(table, whole, shown)
+        column = own.table.column(whole.name)
+        if whole.name in as_numbers:
+            return own.number(column, numbers(own.table, whole.name), "number")
         # Until the target is known, any column may turn out to hold the classes.
-        if column.name in forced or (not wanted and _could_be_labels(table, column)):
-            return _category(column, shown)
-        return _feature(table, column, shown)
+        if whole.name in as_categories or (not target and kinds.could_be_labels(column)):
+            return kinds.category(column, own)
+        return kinds.describe(column, whole, own, is_alone=len(inputs) == 1)
 
     try:
         # Sorted, so that the order of a site's columns doesn't matter.
-        inputs = sorted(table.columns.items()) if text is None else []
-        columns = [describe(column) for _, column in inputs if column is not wanted]
+        inputs = [each for _, each in sorted(table.columns.items()) if each.name not in named]
+        columns = tuple(map(describe, inputs)) if text is None else ()
         goal: Classes | Number | None = None
-        if wanted and classes:
-            goal = Classes(name=wanted.name, classes=tuple(classes))
-        elif wanted and wanted.name not in forced and (regress or _is_quantity(table, wanted)):
-            goal = _quantity(table, wanted, shown)
-        elif wanted:
-            goal = _classes(table, wanted, others)
-        if goal:
+        if target and classes:
+            goal = Classes(name=named[0], classes=tuple(classes))
             encoding.targets(table, goal)
+        elif target:
+            is_quantity = regress or named[0] in as_numbers or _is_quantity(shown.table, target)
+            is_quantity &= named[0] not in as_categories
+            goal = _quantity(target, shown) if is_quantity else _classes(table, target, others)
         if text is not None:
-            return Schema(target=goal, text=table.column(text).name)
-        schema = Schema(target=goal, columns=tuple(columns))
+            return Schema(target=goal, text=named[-1])
+        schema = Schema(target=goal, columns=columns)
     except ValidationError as errors:
         reason = errors.errors()[0]["msg"].removeprefix("Value error, ")
         raise InputError(f"{table.path}: {reason}") from None
-    if ignored := [repr(column.name) for column in columns if isinstance(column, Ignored)]:
+    unscaled = (each for each in schema.features if isinstance(each, Number) and not each.is_scaled)
+    if names := ", ".join(repr(each.name) for each in unscaled if each.name in shown.unscaled):
         log.warning(
-            f"{table.path}: ignoring {', '.join(ignored)}: empty, an identifier, free text, "
-            "or dates not written as YYYY-MM-DD"
-        )
-    if shown.unscaled:
-        log.warning(
-            f"{table.path}: not scaling {', '.join(map(repr, shown.unscaled))}: a mean would rest "
-            "on too few rows or people; you may write a mean and std into a --schema"
+            f"{table.path}: not scaling {names}: a mean would rest on too few rows or people; "
+            "you may write a mean and std into a --schema"
         )
     return schema
 
 
-def _filled(column: Column) -> Counter[str]:
-    return Counter({cell: n for cell, n in column.counts().items() if not cells.is_gap(cell)})
+def _drawn(rows: np.ndarray, most: int) -> np.ndarray:
+    if len(rows) <= most:
+        return rows
+    return np.sort(generator(0, "schema").choice(rows, most, replace=False))
 
 
-def _is_numeric(filled: Counter[str]) -> bool:
-    """A stray word among numbers is a bad cell. A common one, like `4+` after 1, 2, 3, is not."""
-    words = [n for cell, n in filled.items() if not cells.looks_numeric(cell)]
-    padded = any(cell[0] == "0" and cell[1:].isdecimal() for cell in filled)
-    if padded and len(set(map(len, filled))) == 1:  # as postcodes are
-        return False
-    if len(filled) <= FEW and sum(words) > max(2, filled.total() / 20):
-        return False
-    return 2 * len(words) < len(filled)
+def _covering(table: Table, whole: Column, shown: Disclosure) -> Disclosure:
+    """The sample, unless it has too few of the column's cells. Then another, of the filled rows."""
+    if len(table) <= SAMPLE or _filled_rows(shown.table.column(whole.name)).size >= SPARSE:
+        return shown
+    if not (rows := _filled_rows(whole)).size:
+        return shown
+    own = Disclosure(table.only([*shown.identifying, whole.name]).take(_drawn(rows, SAMPLE)))
+    own.unscaled = shown.unscaled
+    return own
 
 
-def _could_be_labels(table: Table, column: Column) -> bool:
-    """Whether the column holds a few whole numbers that repeat."""
-    distinct = set(map(cells.key, _filled(column)))
-    few = 0 < len(distinct) <= min(FEW, max(2, len(table) / 2))
-    return few and all(name.removeprefix("-").isdecimal() for name in distinct)
+def _filled_rows(column: Column) -> np.ndarray:
+    missing = pc.is_null(column.data, nan_is_null=True)
+    if column.data.type == pa.string():
+        missing = pc.or_(missing, pc.is_in(column.data, USUAL_GAPS))
+    return np.flatnonzero(~missing.to_numpy())
 
 
-def _is_quantity(table: Table, column: Column) -> bool:
-    return _is_numeric(_filled(column)) and not _could_be_labels(table, column)
+def _is_quantity(table: Table, target: str) -> bool:
+    column = table.column(target)
+    is_numeric = column.holds_numbers or kinds.is_numeric(column.filled())
+    return is_numeric and not kinds.could_be_labels(column)
 
 
-def _quantity(table: Table, column: Column, shown: Disclosure) -> Number:
-    target = shown.number(column, encoding.numbers(table, column.name, gaps=False), "number")
+def _quantity(target: str, shown: Disclosure) -> Number:
+    table, column = shown.table, shown.table.column(target)
+    goal = shown.number(column, encoding.target_numbers(table, target), "number")
     if column.name in shown.unscaled:
         raise InputError(
             f"{table.path}: the target {column.name!r} has too few rows or people for a mean that "
             "hides them; write its mean and std into a --schema"
         )
-    return target
+    return goal
 
 
-def _spellings(filled: Counter[str]) -> list[str]:
-    """Each distinct value in its commonest spelling, the commonest first."""
-    spelling: dict[str, str] = {}
-    totals: Counter[str] = Counter()
-    for cell in sorted(filled, key=lambda cell: (-filled[cell], cell)):
-        spelling.setdefault(cells.key(cell), cell.strip())
-        totals[cells.key(cell)] += filled[cell]
-    return [spelling[name] for name in sorted(totals, key=lambda name: (-totals[name], name))]
-
-
-def _classes(table: Table, column: Column, others: Iterable[Table]) -> Classes:
+def _classes(table: Table, target: str, others: Iterable[Table]) -> Classes:
     """The classes of all the tables. They name the model's outputs, so none can be withheld."""
-    check_not_nested(table, column)
-    filled: Counter[str] = Counter()
-    support: Counter[str] = Counter()
-    places: dict[str, str] = {}
-    for each in chain([table], others):
-        own = each.column(column.name)
-        filled += _filled(own)
-        people = People.of_classes(each, own)
-        for name, rows in rows_by_value(own).items():
-            support[name] += people.count(rows)
-            places.setdefault(name, each.where(own, rows[0]))
-    names = _spellings(filled)
-    if len(names) > FEW and 2 * len(names) > filled.total():
-        raise InputError(
-            f"{table.path}: the target {column.name!r} is free text, with {len(names):,} distinct "
-            f"values in {filled.total():,} rows; instruction data is not supported"
+    check_not_nested(table, target)
+    tables = [table, *(encoding.with_target(each, target) for each in others)]
+    joined = Table.joined([each.only([target]) for each in tables]).column(target)
+    rows, name = rows_by_value(joined), table.column(target).name
+    _check_count(table, name, rows, len(joined.codes))
+    if same := [each for each, count in Counter(map(cells.key, rows)).items() if count > 1]:
+        first = next(each for each in rows if cells.key(each) == same[0])
+        message = f"{first!r} and another class differ only in letter case; spell them alike, "
+        raise _refusal(tables, target, rows[first][0], f"{message}or else further apart")
+    support, start = Counter[str](), 0
+    for each in tables:
+        own = {label: at[(at >= start) & (at < start + len(each))] for label, at in rows.items()}
+        support.update(_people(each, target, {label: at - start for label, at in own.items()}))
+        start += len(each)
+    rare = [label for label in rows if support[label] < MIN_PEOPLE]
+    if rare and not (len(rows) == 2 and cells.are_yes_or_no(rows)):
+        more = f", like {len(rare) - 1} more," if rare[1:] else ""
+        message = (
+            f"the class {rare[-1][:60]!r}{more} rests on fewer than {MIN_PEOPLE} rows or people, "
+            "and the schema would show it; correct it if it is misspelt, or else list every class "
+            "with --classes"
         )
-    if not 2 <= len(names) <= MAX_CLASSES:
+        raise _refusal(tables, target, rows[rare[-1]][0], message)
+    return Classes(name=name, classes=kinds.in_order(rows))
+
+
+def _check_count(table: Table, target: str, classes: Collection[str], rows: int) -> None:
+    count = len(classes)
+    if count > kinds.FEW and 2 * count > rows:
         raise InputError(
-            f"{table.path}: the target {column.name!r} has {len(names):,} distinct "
-            f"value{'s' * (len(names) != 1)}, and 2 to {MAX_CLASSES:,} are expected; "
+            f"{table.path}: the target {target!r} is free text, with {count:,} distinct "
+            f"values in {rows:,} rows; instruction data is not supported"
+        )
+    if not 2 <= count <= MAX_CLASSES:
+        raise InputError(
+            f"{table.path}: the target {target!r} has {count:,} distinct "
+            f"value{'s' * (count != 1)}, and 2 to {MAX_CLASSES:,} are expected; "
             "if that is right, list all sites' classes with --classes"
         )
-    rare = [name for name in names if support[cells.key(name)] < MIN_PEOPLE]
-    if rare and not (len(names) == 2 and cells.are_yes_or_no(names)):
-        more = f", like {len(rare) - 1} more," if rare[1:] else ""
-        raise InputError(
-            f"{places[cells.key(rare[-1])]}: the class {rare[-1][:60]!r}{more} rests on fewer than "
-            f"{MIN_PEOPLE} rows or people, and the schema would show it; correct it if it is "
-            "misspelt, or else list every class with --classes"
-        )
-    return Classes(name=column.name, classes=_in_order(names))
 
 
-def _in_order(names: list[str]) -> tuple[str, ...]:
-    """Alphabetical, or by value for whole numbers."""
-    keys = {name: cells.key(name) for name in names}
-    numeric = all(key.isdecimal() for key in keys.values())
-    return tuple(sorted(names, key=lambda name: (numeric * len(keys[name]), keys[name])))
+def _people(table: Table, target: str, rows: dict[str, np.ndarray]) -> dict[str, int]:
+    """How many are behind each class, in a sample that has some rows of every one."""
+    most = max(SAMPLE // len(rows), SAMPLE * (len(table) <= SAMPLE), 20 * MIN_PEOPLE)
+    drawn = {label: _drawn(each, most) for label, each in rows.items()}
+    taken = np.sort(np.concatenate(list(drawn.values())))
+    sample = table.take(taken)
+    people = People.of_classes(sample, sample.column(target))
+    return {label: people.count(taken.searchsorted(each)) for label, each in drawn.items()}
 
 
-def _category(column: Column, shown: Disclosure) -> Category:
-    filled = _filled(column)
-    listed = shown.common_values(column, _spellings(filled)[:MAX_CATEGORIES])
-    repeated = {cells.key(cell) for cell, count in filled.items() if count > 1}
-    buckets = _buckets(repeated - set(map(cells.key, listed)))
-    return Category(name=column.name, categories=_in_order(listed), buckets=buckets)
-
-
-def _buckets(withheld: set[str]) -> int:
-    """A few values never share one, since the model would lose much of their column."""
-
-    def suffices(count: int) -> bool:
-        apart = len({encoding.bucket(name, count) for name in withheld}) == len(withheld)
-        roomy = count >= BUCKETS_PER_VALUE * (len(withheld) - 1)
-        return roomy and (apart or len(withheld) >= 2 * MIN_PEOPLE)
-
-    return next(filter(suffices, BUCKETS), BUCKETS[-1])
-
-
-def _feature(table: Table, column: Column, shown: Disclosure) -> Number | Category | Ignored:
-    filled = _filled(column)
-    varied = 2 * len(filled) > filled.total()
-    if not filled or (varied and _IDENTIFIER.fullmatch(cells.key(column.name))):
-        return Ignored(name=column.name)
-    if len(filled) > FEW and are_emails(filled):
-        return Ignored(name=column.name)
-    sample = list(islice(filled, FEW))
-    if 2 * sum(map(cells.looks_like_a_date, sample)) > len(sample):
-        if not any(map(_YEAR_FIRST.match, sample)):
-            return Ignored(name=column.name)
-        return shown.number(column, encoding.dates(table, column.name), "date")
-    if _is_numeric(filled):
-        try:
-            return shown.number(column, encoding.numbers(table, column.name), "number")
-        except InputError as error:
-            advice = "if the column holds categories, name it in `peerfl schema --categories`"
-            raise InputError(f"{error}; {advice}") from None
-    return Ignored(name=column.name) if varied and len(filled) > FEW else _category(column, shown)
+def _refusal(tables: list[Table], target: str, index: int, message: str) -> InputError:
+    """For the row at this index of all the tables, end to end."""
+    for table in tables:
+        if index < len(table):
+            break
+        index -= len(table)
+    column = table.column(target)
+    return table.refusal(column, column.values[column.codes[index]], message)

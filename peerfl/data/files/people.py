@@ -16,6 +16,7 @@ from peerfl.data.files.table import Column, Table
 MIN_PEOPLE = 5  # behind anything that a schema shows
 MANY = 20  # distinct values, above which a column could tell people apart under any name
 SAMPLE = 200  # distinct values, which show what a column's cells look like
+MOST_COLUMNS = 32  # by which people are counted: those of names, then those that repeat most
 
 EMAIL = re.compile(r"[^\s@]@[\w-]+\.\w")
 _HUMAN = "patient|person|participant|respondent|employee|student|donor"
@@ -31,7 +32,7 @@ _IDENTIFIER_NAME = re.compile(r"(.* )?(id|uuid|name)")
 _NAME_OR_CODE = re.compile(r"[^\W\d_a-z][^\W\dA-Z]+,? [^\W\d_a-z]\D+|[^\W\d]\S*\d\d\S*")
 
 
-def _words(name: str) -> str:
+def words_of(name: str) -> str:
     """`PatientID` and `patient_id` are both `patient id`."""
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
@@ -42,19 +43,22 @@ def _mostly(values: Iterable[str], test: Callable[[str], object]) -> bool:
 
 
 def are_emails(values: Iterable[str]) -> bool:
+    values = list(values)
+    if "@" not in "".join(values):  # which is quick to tell
+        return False
     return _mostly(values, lambda value: " " not in value and EMAIL.search(value))
 
 
 def names_people(name: str, values: Iterable[str]) -> bool:
     """Whether a column's name or its values say that it identifies people."""
     values = list(values)[:SAMPLE]
-    named = _PERSONAL_NAME.fullmatch(_words(name)) and not cells.are_yes_or_no(values)
+    named = _PERSONAL_NAME.fullmatch(words_of(name)) and not cells.are_yes_or_no(values)
     return bool(named) or are_emails(values)
 
 
 def holds_people(name: str, values: Collection[str]) -> bool:
     """As `names_people`, but a column `customer` with two or three values holds kinds."""
-    if _HUMAN_NAME.fullmatch(_words(name)):
+    if _HUMAN_NAME.fullmatch(words_of(name)):
         return True
     return (len(values) >= MIN_PEOPLE or are_emails(values)) and names_people(name, values)
 
@@ -67,7 +71,7 @@ def may_name_people(column: Column) -> bool:
     """As `names_people`, or it holds what looks like full names or codes."""
     return (
         names_people(column.name, column.values)
-        or bool(_IDENTIFIER_NAME.fullmatch(_words(column.name)))
+        or bool(_IDENTIFIER_NAME.fullmatch(words_of(column.name)))
         or are_names_or_codes(column.values[:SAMPLE])
     )
 
@@ -76,10 +80,13 @@ class People:
     """Counts people by some columns: rows that agree in any one may be the same person's."""
 
     def __init__(self, table: Table, columns: Iterable[Column]) -> None:
-        self._columns = list(columns)
+        ids = {column: _person_ids(column) for column in columns}
+        named = set(filter(_holds_names, ids))
+        ranked = sorted(ids, key=lambda each: (each not in named, -np.bincount(ids[each]).max()))
+        self.columns = ranked[:MOST_COLUMNS]
         # For each column and row, a number that one person's rows share.
-        self._ids = np.stack([*map(_person_ids, self._columns), _row_ids(table)])
-        self._named = [i for i, column in enumerate(self._columns) if _holds_names(column)] + [-1]
+        self._ids = np.stack([*map(ids.__getitem__, self.columns), _row_ids(table)])
+        self._named = [i for i, column in enumerate(self.columns) if column in named] + [-1]
 
     @classmethod
     def of(cls, table: Table) -> Self:
@@ -107,7 +114,7 @@ class People:
 
     def count(self, rows: np.ndarray, limit: int = MIN_PEOPLE, but: Column | None = None) -> int:
         """The people behind these rows, up to the limit, by every column `but` one."""
-        used = [column is not but for column in self._columns] + [True]
+        used = [column is not but for column in self.columns] + [True]
         size = 8 * limit  # the first rows nearly always reach it
         while True:
             ids = np.sort(self._ids[:, rows[:size]][used])

@@ -3,16 +3,23 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from peerfl.config.migrations import FORMAT
-from peerfl.data.files.cells import key
+from peerfl.data.files.cells import identity, key
 from peerfl.errors import InputError
 from peerfl.support.files import read_text, write_atomically
+
+MAX_CATEGORIES = 100  # the commonest are listed, and the rest are hashed
+# For the values that are not listed. Primes, since the CRCs of like names differ in few bits.
+BUCKETS = (16, 61, 251, 1021, 2039)
+# The mean and deviation of a column that shows none of its own. For dates, 2020 and ten years.
+UNSCALED = {"number": (0.0, 1.0), "date": (18262.0, 3652.0)}
+IDENTIFIER, ASKED = "an identifier", "by --ignore"  # reasons for ignoring a column
 
 
 class _Strict(BaseModel):
@@ -28,6 +35,11 @@ class Number(_Strict):
     kind: Literal["number", "date"] = "number"
     mean: float
     std: float = Field(gt=0)
+    order: Literal["dmy", "mdy"] | None = Field(default=None, exclude_if=lambda order: not order)
+
+    @property
+    def is_scaled(self) -> bool:
+        return (self.mean, self.std) != UNSCALED[self.kind]
 
     @property
     def width(self) -> int:
@@ -43,7 +55,7 @@ class Category(_Strict):
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        _check_distinct("category", self.categories)
+        _check_distinct("category", self.categories, identity)
         return self
 
     @property
@@ -57,6 +69,7 @@ class Ignored(_Strict):
     model_config = ConfigDict(extra="ignore")
     name: str
     kind: Literal["ignored"] = "ignored"
+    reason: str | None = Field(default=None, exclude_if=lambda reason: not reason)
 
 
 class Classes(_Strict):
@@ -117,7 +130,7 @@ class Schema(_Strict):
     def digest(self) -> str:
         """Of what shapes the model. The names of the text and the target may differ by site."""
         target = self.target and self.target.model_dump(exclude={"name", "classes"})
-        content = [target, [column.model_dump() for column in self.features]]
+        content = [target, [column.model_dump(exclude={"order"}) for column in self.features]]
         return hashlib.sha256(key(json.dumps(content, ensure_ascii=False)).encode()).hexdigest()
 
     def save(self, path: Path) -> None:
@@ -145,8 +158,8 @@ class Schema(_Strict):
         raise InputError(f"{path}: {message}")
 
 
-def _check_distinct(what: str, names: Iterable[str]) -> None:
-    for name, count in Counter(map(key, names)).items():
+def _check_distinct(what: str, names: Iterable[str], fold: Callable[[str], str] = key) -> None:
+    for name, count in Counter(map(fold, names)).items():
         if count > 1:
             raise ValueError(f"the {what} {name!r} is listed {count} times")
 

@@ -1,51 +1,142 @@
-"""Reads a file of any supported kind as named columns of text, which remember their rows."""
+"""A table in memory: named Arrow columns, which remember their rows and their file."""
 
-import csv
 import json
-from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from peerfl.config.jobs import FILE_KINDS
+from peerfl.config.reading import Reading
+from peerfl.data.files import cells
 from peerfl.data.files.cells import key
 from peerfl.errors import InputError, unknown
-from peerfl.support.extras import require
 
-SEPARATORS = ",;\t|"
-HEADER_WITHIN = 30  # rows
-MAX_CELL = 16 << 20  # characters
-TEXT = "text"  # the one column of a .txt file
+MAX_ROWS, MAX_COLUMNS = 100_000_000, 20_000
+MAX_CELL = 16 << 20  # characters, which also limits a line
 
-Rows = Iterable[tuple[int, dict[str, str]]]
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Text as the file has it, or values of the type that the file gives them."""
+
+    name: str
+    data: pa.ChunkedArray
+
+    @classmethod
+    def of(cls, name: str, values: Sequence[Any]) -> Self:
+        """Of Python's values. Numbers stay numbers, unless something else is among them."""
+        kinds = set(map(type, values)) - {type(None)}
+        if kinds and kinds <= {int, float} and all(abs(v) <= 2**53 for v in values if v):
+            return cls(name, pa.chunked_array([values], pa.float64() if float in kinds else None))
+        return cls(name, pa.chunked_array([list(map(_among_text, values))], pa.string()))
+
+    @property
+    def holds_numbers(self) -> bool:
+        tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+        return any(test(self.data.type) for test in tests)
+
+    @property
+    def holds_text(self) -> bool:
+        return bool(self.data.type == pa.string())
+
+    @cached_property
+    def _dictionary(self) -> tuple[list[str], np.ndarray]:
+        data = self.as_text() if pa.types.is_nested(self.data.type) else self.data
+        encoded = pc.dictionary_encode(data, null_encoding="encode").combine_chunks()
+        return list(map(_text, encoded.dictionary.to_pylist())), encoded.indices.to_numpy()
+
+    @property
+    def values(self) -> list[str]:
+        """The distinct cells as text, so that each is parsed once, in the order of appearance."""
+        return self._dictionary[0]
+
+    @property
+    def codes(self) -> np.ndarray:
+        """Each row's place in `values`."""
+        return self._dictionary[1]
+
+    def cells(self) -> list[str]:
+        return list(map(_text, self.data.to_pylist()))
+
+    def as_text(self) -> pa.ChunkedArray:
+        if self.holds_text:
+            return self.data
+        return pa.chunked_array([list(map(_among_text, self.data.to_pylist()))], pa.string())
+
+    def filled(self) -> Counter[str]:
+        """The rows of each value that is not missing."""
+        counts: Counter[str] = Counter()
+        for value, count in zip(self.values, np.bincount(self.codes).tolist(), strict=True):
+            if not cells.is_gap(value):
+                counts[value] += count
+        return counts
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)
+
+
+def _among_text(value: Any) -> str:
+    # JSON can hold half an emoji, which neither Arrow nor a tokenizer takes.
+    text = _text(value).encode(errors="replace").decode()
+    return f"{text}0" if isinstance(value, float) and cells.is_ambiguous(text) else text
 
 
 @dataclass(frozen=True)
-class Column:
-    """Dictionary-encoded, so that a value is held and parsed once."""
+class Source:
+    """A file, and what reading it has shown so far. All its batches share one."""
 
-    name: str
-    values: list[str]  # distinct, in the order in which they first appear
-    codes: np.ndarray  # each row's place in `values`
-
-    def cells(self) -> list[str]:
-        return [self.values[code] for code in self.codes]
-
-    def counts(self) -> Counter[str]:
-        return Counter(dict(zip(self.values, np.bincount(self.codes).tolist(), strict=True)))
+    path: Path
+    reading: Reading
+    separator: str = ","
+    left_out: Counter[str] = field(default_factory=Counter)  # rows, by the reason
+    notation: dict[str, str] = field(default_factory=dict)  # decimal marks and orders of dates
 
 
 @dataclass(frozen=True)
 class Table:
-    path: Path
+    source: Source
     columns: dict[str, Column]  # by the key of their names
     rows: np.ndarray  # their numbers, as a spreadsheet shows them
+
+    @classmethod
+    def of(cls, source: Source, columns: Iterable[Column], rows: np.ndarray) -> Self:
+        """A column without a name is a spreadsheet's margin or a data frame's index."""
+        named = [column for column in columns if column.name.strip()]
+        check_names(source.path, [column.name for column in named])
+        return cls(source, {key(column.name): column for column in named}, rows)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """End to end. JSON's records may leave a column out, or change its type."""
+        if len(parts) == 1:
+            return parts[0]
+        names = {name: each.name for part in parts for name, each in part.columns.items()}
+        columns = {}
+        for name, spelling in names.items():
+            found = [part.columns.get(name) or _empty(name, len(part)) for part in parts]
+            alike = len({each.data.type for each in found}) == 1
+            pieces = (each.data if alike else each.as_text() for each in found)
+            chunks = [chunk for piece in pieces for chunk in piece.chunks]
+            kind = found[0].data.type if alike else pa.string()
+            columns[name] = Column(spelling, pa.chunked_array(chunks, kind))
+        return cls(parts[0].source, columns, np.concatenate([part.rows for part in parts]))
+
+    @property
+    def path(self) -> Path:
+        return self.source.path
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -56,6 +147,28 @@ class Table:
             raise InputError(f"{self.path}: {unknown('column', name, names)}")
         return self.columns[key(name)]
 
+    def only(self, names: Iterable[str]) -> Self:
+        return replace(self, columns={key(name): self.column(name) for name in names})
+
+    def take(self, indices: np.ndarray) -> Self:
+        """The rows at these ascending indices. Chunk by chunk, as Arrow would join them first."""
+
+        def taken(column: Column) -> Column:
+            ends = np.cumsum([len(chunk) for chunk in column.data.chunks])
+            parts = zip(column.data.chunks, np.split(indices, indices.searchsorted(ends)), ends)  # noqa: B905
+            chunks = [chunk.take(own - (end - len(chunk))) for chunk, own, end in parts]
+            return Column(column.name, pa.chunked_array(chunks, column.data.type))
+
+        columns = {name: taken(column) for name, column in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[indices])
+
+    def slice(self, start: int, stop: int | None = None) -> Self:
+        columns = {k: Column(c.name, c.data[start:stop]) for k, c in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[start:stop])
+
+    def row(self, index: int) -> list[str]:
+        return [_text(column.data[index].as_py()).strip() for column in self.columns.values()]
+
     def convert(self, column: Column, parse: Callable[[str], Any], dtype: type) -> np.ndarray:
         """Each row's parsed cell. A ValueError from `parse` names the first such cell."""
         parsed: np.ndarray = np.empty(len(column.values), dtype)
@@ -63,137 +176,22 @@ class Table:
             try:
                 parsed[code] = parse(value)
             except ValueError as error:
-                where = self.where(column, int(np.argmax(column.codes == code)))
-                raise InputError(f"{where}: {error}") from None
+                raise self.refusal(column, value, str(error)) from None
         return parsed[column.codes]
 
-    def where(self, column: Column, index: int) -> str:
-        """The start of a message that quotes a cell, by which `without_cells` knows it."""
-        return f"{self.path}, row {self.rows[index]}, column {column.name!r}"
+    def refusal(self, column: Column, value: str, message: str) -> InputError:
+        """Names the value's first cell. `without_cells` relies on the value being quoted first."""
+        row = self.rows[np.argmax(column.codes == column.values.index(value))]
+        return InputError(f"{self.path}, row {row}, column {column.name!r}: {message}")
 
 
-def read_table(path: Path, expected: Collection[str]) -> Table:
-    """The `expected` names tell the header from a title above it, and tell the separator."""
-    kind = path.suffix.lower()
-    if kind not in FILE_KINDS:
-        raise InputError(f"{path} is not a table; expected a {', '.join(FILE_KINDS)} file")
-    try:
-        if kind == ".parquet":
-            return _collect(path, _parquet(path))
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            if kind == ".txt":
-                return _collect(path, ((n, {TEXT: line}) for n, line in _lines(file)))
-            rows = _jsonl(path, file) if kind == ".jsonl" else _delimited(path, file, expected)
-            return _collect(path, rows)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+def _empty(name: str, rows: int) -> Column:
+    return Column(name, pa.chunked_array([pa.nulls(rows, pa.string())]))
 
 
-def _collect(path: Path, rows: Rows) -> Table:
-    numbers = array("i")
-    found: dict[str, tuple[dict[str, int], array[int]]] = {}
-    for number, row in rows:
-        for name in row:
-            if name not in found:  # JSON lines may leave out what they lack
-                found[name] = ({"": 0} if numbers else {}), array("i", [0]) * len(numbers)
-        for name, (values, codes) in found.items():
-            codes.append(values.setdefault(row.get(name, ""), len(values)))
-        numbers.append(number)
-    if not numbers:
-        raise InputError(f"{path} has no rows")
-    _check_distinct(path, found)
-    columns = (Column(n, list(values), np.asarray(codes)) for n, (values, codes) in found.items())
-    return Table(path, {key(column.name): column for column in columns}, np.asarray(numbers))
-
-
-def _check_distinct(path: Path, names: Iterable[str]) -> None:
+def check_names(path: Path, names: Sequence[str]) -> None:
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{path} has more columns than the limit of {MAX_COLUMNS:,}")
     for name, count in Counter(map(key, names)).items():
         if name and count > 1:
             raise InputError(f"{path} has {count} columns named {name!r}")
-
-
-def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
-    return ((n, line.rstrip("\r\n")) for n, line in enumerate(file, 1) if line.strip())
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list | dict):
-        value = json.dumps(value, ensure_ascii=False, default=str)
-    # JSON can hold half an emoji, which no tokenizer takes.
-    return "" if value is None else str(value).encode(errors="replace").decode()
-
-
-def _jsonl(path: Path, file: TextIO) -> Rows:
-    for number, line in _lines(file):
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(f"{path}, row {number}: expected one JSON object on each line")
-        yield number, {name: _text(value) for name, value in record.items()}
-
-
-def _parquet(path: Path) -> Rows:
-    require("a .parquet file", "tables", "pyarrow")
-    import pyarrow.parquet
-
-    try:
-        with path.open("rb") as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(4096)
-            records = (record for batch in batches for record in batch.to_pylist())
-            for number, record in enumerate(records, 1):
-                yield number, {name: _text(value) for name, value in record.items()}
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a Parquet file: {error}") from None
-
-
-def _delimited(path: Path, file: TextIO, expected: Collection[str]) -> Rows:
-    csv.field_size_limit(MAX_CELL)
-    separator, number, header = _find_header(path, file, expected)
-    _check_distinct(path, header)
-    named = max(place for place, name in enumerate(header, 1) if name)
-    file.seek(0)
-    rows = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-    first = number + 1
-    try:
-        for number, cells in enumerate(islice(rows, first - 1, None), first):
-            # Files that were joined end to end repeat their header.
-            if not "".join(cells).strip() or cells == header:
-                continue
-            if len(cells) < named or "".join(cells[len(header) :]).strip():
-                raise InputError(
-                    f"{path}, row {number}: {len(cells)} cells, but the header has {named}"
-                )
-            # A column without a name is a spreadsheet's margin or a data frame's index.
-            yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-    except csv.Error as error:
-        raise InputError(f"{path}, row {number + 1}: {error}; check its quotes") from None
-
-
-def _find_header(path: Path, file: TextIO, expected: Collection[str]) -> tuple[str, int, list[str]]:
-    """The separator, row and names of the first row with the most expected names."""
-    candidates = []
-    for separator in SEPARATORS:
-        file.seek(0)
-        rows = csv.reader(file, delimiter=separator, skipinitialspace=True)
-        with suppress(csv.Error):
-            for number, cells in enumerate(islice(rows, HEADER_WITHIN), 1):
-                if "".join(cells).strip():
-                    candidates.append((separator, number, [cell.strip() for cell in cells]))
-    if not candidates:
-        raise InputError(f"{path} has no rows")
-    wanted = set(map(key, expected))
-
-    def matches(names: list[str]) -> int:
-        return len(wanted.intersection(map(key, names)))
-
-    # The first cell does not count, since a data frame's index has no name.
-    best = max(candidates, key=lambda row: (matches(row[2]), sum(map(bool, row[2][1:]))))
-    if wanted and not matches(best[2]):
-        first = max(candidates, key=lambda row: (-row[1], len(row[2])))[2]
-        names = [" ".join(name.split()) for name in first]
-        raise InputError(f"{path}: {unknown('column', next(iter(expected)), names)}")
-    return best

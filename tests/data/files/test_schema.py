@@ -7,17 +7,20 @@ import numpy as np
 import pytest
 
 from peerfl import Config, InputError
-from peerfl.data.files import encoding
-from peerfl.data.files.agreement import schema_of
+from peerfl.data.files import encoding, inference
+from peerfl.data.files.formats import read_table
 from peerfl.data.files.inference import infer
 from peerfl.data.files.schema import Schema
-from peerfl.data.files.table import read_table
 from peerfl.jobs import make_job
 from tests.support.tables import command, patients, write_csv
 
 
 def table_of(folder, rows, **options):
     return read_table(write_csv(folder / "t.csv", rows, **options), [])
+
+
+def schema_of(config):
+    return make_job(config).schema
 
 
 def everything(samples):
@@ -132,26 +135,88 @@ def test_flags_that_contradict_the_schema_are_refused(tmp_path):
             schema_of(Config(**options | changes))
 
 
-def test_dates_count_in_days_unless_their_order_is_in_doubt(tmp_path, caplog):
+def test_dates_count_in_days_and_the_schema_keeps_their_order(tmp_path):
     rows = [
-        {"seen": "1970-01-11", "born": "03/04/1960", "sum": "1.234.567", "y": "a"},
-        {"seen": "1970/01/31 12:00", "born": "05.06.1961", "sum": "2.000.000", "y": "b"},
+        {"seen": "1970-01-11", "born": "03/04/1970", "sum": "1.234.567", "y": "a"},
+        {"seen": "1970/01/31 12:00", "born": "13/04/1970", "sum": "2.000.000", "y": "b"},
     ]
     schema = infer(table_of(tmp_path, rows * 5), "y")
     born, seen, total = schema.columns
-    assert (seen.kind, seen.mean, total.kind, born.kind) == ("date", 20, "number", "ignored")
-    assert "ignoring 'born'" in caplog.text
-    with pytest.raises(InputError, match="row 2, column 'seen': '01/02/1970' is not a date"):
-        encoding.features(table_of(tmp_path, [rows[0] | {"seen": "01/02/1970"}]), schema)
+    assert (seen.kind, seen.mean, total.kind, born.mean) == ("date", 20, "number", 97)
+    assert encoding.features(table_of(tmp_path, rows[:1]), schema).numbers[0, 0] == -1
+    later = encoding.EncodedFile(
+        table_of(tmp_path, [r | {"seen": "1999-01-01"} for r in rows] * 9), schema
+    )
+    assert [each.spoils for each in later.disagreements if each.column == "seen"] == [False]
 
 
-def test_likely_misspellings_are_named(tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [
+        ("PatientID", lambda i: 7919 * (i // 3) % 1000, "ignored"),
+        ("lfd", lambda i: i + 1, "ignored"),
+        ("Fall", lambda i: 4 * (7 * i % 120) + 5000, "ignored"),
+        ("ref", lambda i: 2_000_000 + i * i * 37, "ignored"),
+        ("ticket", lambda i: "PC " * (i % 4 == 0) + str(977 * i), "ignored"),
+        ("income", lambda i: 9000 + i * i * 37, "number"),
+        ("age", lambda i: i // 2, "number"),
+        ("paid", lambda i: i + 0.5, "number"),
+    ],
+)
+def test_identifiers_are_ignored_however_they_are_named(tmp_path, name, value, kind):
+    rows = [{name: value(i), "zz": i % 7, "y": int(i < 60)} for i in range(120)]
+    assert infer(table_of(tmp_path, rows), "y").columns[0].kind == kind
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["AA", "Aa", "aa"], ("AA", "Aa", "aa")),
+        (["m²", "m2"], ("m2", "m²")),
+        (["EU", "NA", ""], ("EU", "NA")),
+        (["Male", "male", "female", "NA", ""], ("female", "Male")),
+        (["yes", "TRUE", "yes", "no", "N", "no"], ("no", "yes")),
+    ],
+)
+def test_values_are_merged_only_if_they_mean_the_same(tmp_path, values, expected):
+    table = table_of(tmp_path, [{"c": c, "y": i % 2} for i, c in enumerate(values * 20)])
+    schema = infer(table, "y")
+    assert schema.columns[0].categories == expected
+    assert set(encoding.features(table, schema).places[:, 0]) - {0} == {
+        *range(1, len(expected) + 1)
+    }
+
+
+def test_a_large_table_is_described_from_a_sample_that_misses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(inference, "SAMPLE", 300)
+    rng = np.random.default_rng(0)
+    rows = [
+        {
+            "often": round(rng.normal(50, 5), 2),
+            "seldom": round(rng.normal(900, 50), 1) if i % 100 == 7 else "",
+            "town": "".join(chr(97 + int(digit)) for digit in f"{i % 1000:04}"),
+            "y": "rare" if i < 5 else "ab"[i % 2],
+        }
+        for i in range(4000)
+    ]
+    schema = infer(table_of(tmp_path, rows), "y")
+    often, seldom, town = schema.columns
+    assert (often.mean, seldom.mean) == pytest.approx((50, 900), rel=0.03)
+    assert town.kind == "category" and schema.classes == ("a", "b", "rare")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_held_out_rows_have_each_class_in_its_share(tmp_path, seed):
+    rows = [{"x": i % 9, "y": "a" if i < 5 else "b" if i < 35 else "c"} for i in range(105)]
+    config = Config(
+        dataset=str(write_csv(tmp_path / "t.csv", rows)), target="y", nodes=1, seed=seed
+    )
+    ((_, test),) = make_job(config).shards([0])
+    assert everything(test)[1].bincount().tolist() == [1, 6, 14]
+
+
+def test_a_rare_class_may_be_a_misspelling(tmp_path):
     rows = list(patients(100))
-    schema = infer(table_of(tmp_path, rows), "risk")
-    encoding.features(table_of(tmp_path, [*rows, rows[0] | {"city": "Bonn"}]), schema)
-    assert not caplog.text
-    encoding.features(table_of(tmp_path, [rows[0] | {"city": "OSL"}]), schema)
-    assert "none of the values in 'city'" in caplog.text
     with pytest.raises(InputError, match=r"row 102, column 'risk': the class 'lwo'.* misspelt"):
         infer(table_of(tmp_path, [*rows, rows[0] | {"risk": "lwo"}]), "risk")
 

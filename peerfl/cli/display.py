@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.console import Console, Group
@@ -20,7 +21,7 @@ from rich.text import Text
 
 from peerfl.config import Config, settings
 from peerfl.errors import InputError
-from peerfl.results import agreement
+from peerfl.results import agreement, evaluation
 from peerfl.results.failures import failures
 from peerfl.results.folder import NodeFolder, attackers_are_known
 from peerfl.results.progress import Follower, RoundNews, describe_plan, describe_round
@@ -28,6 +29,7 @@ from peerfl.results.summary import EXIT_STATUS, Summary, write_summary
 from peerfl.support.text import printable
 
 REFRESH_SECONDS = 0.25
+MOST_CAUTIONS = 6
 
 
 def echo(message: str, err: bool = False) -> None:
@@ -135,7 +137,9 @@ def conclude(out: Path) -> int:
     summary = write_summary(out)
     report = write_report(out)
     config = settings.load(out)
-    echo("\n".join(_closing_lines(summary, attackers_are_known(config, out))))
+    evaluations = evaluation.evaluations_in(out, config)
+    cautions = evaluation.cautions(evaluations, lambda nodes: f"node {ranks(nodes)}")
+    echo("\n".join(_closing_lines(summary, attackers_are_known(config, out), cautions)))
     if holders := agreement.describe(summary, config):
         echo(holders)
     if (status := summary["status"]) == "stopped":  # another node was, not this command
@@ -147,7 +151,23 @@ def conclude(out: Path) -> int:
     return EXIT_STATUS[status]
 
 
-def _closing_lines(summary: Summary, known: bool) -> Iterator[str]:
+def _beside_baselines(overview: dict[str, Any]) -> Iterator[str]:
+    rows, nodes = evaluation.describe_rows(overview["test_rows"]), len(overview["nodes"])
+    guess = "class shares" if "accuracy" in overview["figures"] else "mean"
+    yield f"On {rows}, beside a baseline that knows only the training rows' {guess}:"
+    for name, value in overview["figures"].items():
+        shown = evaluation.describe_figure(name, value)
+        line = f"  {evaluation.LABELS[name]:<18}{shown:>10}"
+        if value is not None:
+            line += f"  baseline {evaluation.describe_figure(name, overview['baseline'][name])}"
+            if name == "average_precision" and overview["positive"] is not None:
+                line += f', for class "{printable(overview["positive"])}"'
+            if (defined := overview["defined_at"][name]) < nodes:
+                line += f", defined at {defined} of {nodes} nodes"
+        yield line
+
+
+def _closing_lines(summary: Summary, known: bool, cautions: list[str]) -> Iterator[str]:
     """`known` is whether anyone can tell who is honest."""
     whose, who = ("Honest", "Honest nodes") if known else ("Mean", "The nodes here")
     lost = f"; lost nodes: {ranks(summary['lost_nodes'])}" if summary["lost_nodes"] else ""
@@ -161,12 +181,23 @@ def _closing_lines(summary: Summary, known: bool) -> Iterator[str]:
     if summary["diverged_nodes"]:
         advice = "; lower --lr" if summary["status"] == "diverged" else ""
         yield f"Training diverged on node {ranks(summary['diverged_nodes'])}{advice}."
+    overview = summary["evaluation"] or {}
     if (accuracy := summary["honest_accuracy"]) is not None:
         worst = summary["worst_honest_accuracy"]
-        yield f"{whose} accuracy {accuracy:.1%} (worst node {worst:.1%})."
+        line = f"{whose} accuracy {accuracy:.1%} (worst node {worst:.1%})"
+        if (trivial := overview.get("baseline", {}).get("accuracy")) is not None:
+            line += f"; always answering with the commonest class gives {trivial:.1%}"
+        yield f"{line}."
     elif summary["honest_loss"] is not None:
         yield f"{whose} loss {summary['honest_loss']:.4g}."
-    if metrics := describe_metrics(summary["metrics"]):
+    yield from (f"Warning: {caution}." for caution in cautions[:MOST_CAUTIONS])
+    if cautions[MOST_CAUTIONS:]:
+        yield f"The report has {len(cautions) - MOST_CAUTIONS} more such warnings."
+    if overview:
+        yield from _beside_baselines(overview)
+    # A user's metric may have taken the name of a figure, and is then shown too.
+    shown = overview.get("figures", {}).items()
+    if metrics := describe_metrics(dict(m for m in summary["metrics"].items() if m not in shown)):
         yield f"{whose} {', '.join(metrics)}."
     if (success := summary["attack_success_rate"]) is not None:
         yield f"Backdoor success {success:.1%}."

@@ -10,10 +10,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map, tree_map_only
 
+from peerfl.config.jobs import SCHEMA_FILE
+from peerfl.data.files.schema import Schema
 from peerfl.errors import InputError
 from peerfl.learning.learner import Learner
 from peerfl.learning.outputs import IGNORED
+from peerfl.learning.scoring import Scorer, make_scorer, targets_of
 from peerfl.learning.seeding import seeded
+from peerfl.results import evaluation
+from peerfl.results.folder import NodeFolder
 from peerfl.support import plugins
 
 LARGEST_EXPONENT = 709  # of a float
@@ -41,10 +46,16 @@ def mean_loss(losses: list[tuple[float, int]]) -> float:
 
 @torch.no_grad()
 def evaluate(
-    learner: Learner, round: int, backdoor: Triggering | None = None
+    learner: Learner,
+    round: int,
+    backdoor: Triggering | None = None,
+    folder: NodeFolder | None = None,
 ) -> dict[str, float | None]:
-    """Loss and accuracy, the backdoor's success if there is one, and further metrics."""
-    config, task = learner.config, learner.task
+    """Loss and accuracy, the backdoor's success if there is one, and further metrics.
+
+    Given a `folder`, a job on a file keeps the details there.
+    """
+    config, task, scorer = learner.config, learner.task, make_scorer(learner)
     scaling = getattr(learner.test_data, "target_scaling", None)
     losses: list[tuple[float, int]] = []
     correct: list[Tensor] = []
@@ -61,7 +72,9 @@ def evaluate(
                 correct.append(right)
             if backdoor:
                 fooled.append(_fooled(learner, backdoor, inputs, targets))
-            if config.metrics or scaling:
+            if scorer:
+                scorer.add(outputs, targets)
+            if config.metrics:
                 kept.append(tree_map_only(Tensor, Tensor.cpu, (outputs, targets)))
         mean = mean_loss(losses)
         measured = {
@@ -71,25 +84,33 @@ def evaluate(
         }
         if task.reports_perplexity:
             measured["perplexity"] = math.inf if mean > LARGEST_EXPONENT else math.exp(mean)
-        return measured | _metrics(config.metrics, scaling, kept) if kept else measured
+        if scorer:
+            measured |= scorer.figures()
+            if folder:
+                _keep_details(scorer, learner, round, folder)
+        return measured | _metrics(config.metrics, scaling, kept) if config.metrics else measured
+
+
+def _keep_details(scorer: Scorer, learner: Learner, round: int, folder: NodeFolder) -> None:
+    if all(value is None for value in scorer.figures().values()):
+        (folder.path / evaluation.FILE).unlink(missing_ok=True)
+        return
+    schema = folder.path.parent / SCHEMA_FILE
+    names = Schema.load(schema).classes if schema.exists() else ()
+    scorer.evaluation(round, targets_of(learner.train_data), names).keep(folder)
 
 
 def _metrics(
-    reference: str | None, scaling: tuple[float, float] | None, batches: list[Any]
+    reference: str, scaling: tuple[float, float] | None, batches: list[Any]
 ) -> dict[str, float | None]:
     outputs = tree_map(lambda *parts: _joined(parts, 0), *(batch[0] for batch in batches))
     targets = tree_map(lambda *parts: _joined(parts, IGNORED), *(batch[1] for batch in batches))
-    measured: dict[str, float | None] = {}
     if scaling:
         mean, deviation = scaling
         outputs, targets = (each.double() * deviation + mean for each in (outputs, targets))
-        errors = outputs.reshape(targets.shape) - targets
-        measured = {"rmse": float(errors.square().mean().sqrt()), "mae": float(errors.abs().mean())}
-    if reference:
-        with plugins.blame(f"--metrics {reference}"):
-            numbers = plugins.load(reference)(outputs, targets)
-        measured |= as_numbers(numbers, f"--metrics {reference}")
-    return measured
+    with plugins.blame(f"--metrics {reference}"):
+        numbers = plugins.load(reference)(outputs, targets)
+    return as_numbers(numbers, f"--metrics {reference}")
 
 
 def as_numbers(metrics: object, source: str) -> dict[str, float | None]:

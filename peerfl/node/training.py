@@ -67,7 +67,8 @@ class TrainingNode(Node):
         with self.watch("evaluate"):
             self._harm.after_mixing(self.round)
             if done % config.eval_every == 0 or done in (config.rounds, config.total_rounds):
-                measured = evaluate(self.learner, self.round, self.backdoor)
+                final = self.store.folder if done == config.total_rounds else None
+                measured = evaluate(self.learner, self.round, self.backdoor, final)
         self.commit(exchange, measured)
         self._spent = time.monotonic() - begun
 

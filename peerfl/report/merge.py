@@ -13,7 +13,7 @@ from peerfl.config.inputs import locate
 from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.errors import InputError, PeerflError
 from peerfl.report.run import write_report
-from peerfl.results import membership, warnings
+from peerfl.results import evaluation, membership, tables, warnings
 from peerfl.results.folder import NodeFolder, is_running, make_directory, still_going
 from peerfl.results.links import read_links
 from peerfl.results.summary import write_summary
@@ -21,6 +21,7 @@ from peerfl.support.files import read_text
 
 # Who attacks is a site's own affair, and the number of members grows.
 ROLES = ("nodes", "attack", "byzantine")
+NOTES = (warnings.FILE, membership.FILE, tables.FILE, evaluation.FILE, "alone.json")
 Sites = dict[Path, Config]
 
 
@@ -106,7 +107,7 @@ def _copy_node(node: NodeFolder, copy: NodeFolder, rounds: int) -> None:
         raise InputError(f"{node.rounds} is damaged: it has {done} rounds, but {rounds} were done")
     copy.path.mkdir()
     files = node.rounds, node.links, node.error, node.left, node.stopped, node.patterns
-    for file in (*files, node.path / warnings.FILE, node.path / membership.FILE):
+    for file in (*files, *(node.path / name for name in NOTES)):
         _copy(file, copy.path)
     if node.finished:  # or it is that of an earlier round
         _copy(node.model, copy.path)

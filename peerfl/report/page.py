@@ -31,6 +31,10 @@ def number(value: float) -> str:
     return f"{value:.4g}"
 
 
+def count(value: float) -> str:
+    return f"{value:,}"
+
+
 def short(value: Any) -> str:
     """A setting without the folders of its path."""
     return "unset" if value is None else str(value).rpartition("/")[2]
@@ -49,7 +53,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for word in (percent, duration, size, number):
+    for word in (percent, duration, size, number, count):
         environment.filters[word.__name__] = _or_unmeasured(word)
     environment.filters["short"] = short
     return environment

@@ -11,7 +11,9 @@ from peerfl.report.cast import Cast
 from peerfl.report.figures import embed, style
 from peerfl.report.history import History
 from peerfl.report.page import write_page
-from peerfl.results import agreement
+from peerfl.report.quality import Quality
+from peerfl.report.understood import understood
+from peerfl.results import agreement, evaluation
 from peerfl.results.ending import Ending
 from peerfl.results.failures import failures
 from peerfl.results.folder import NodeFolder, attackers_are_known
@@ -34,7 +36,9 @@ def write_report(out: Path) -> Path:
     lost = {*summary["lost_nodes"], *summary["silent_nodes"]}
     hidden = settings.TRANSIENT | script.unknown_settings(config)
     hidden |= set() if cast.known or cast.attackers else set(Attacks.model_fields)
+    evaluations = evaluation.evaluations_in(out, config)
     with style():
+        quality = Quality.of(evaluations, cast) if evaluations and summary["evaluation"] else None
         charts = _charts(history, cast, lost)
         measured = [(name, series) for name, series in history.metrics.items() if series]
         metrics = {
@@ -58,6 +62,12 @@ def write_report(out: Path) -> Path:
         charts=charts,
         drawings=drawings,
         metrics=metrics,
+        quality=quality,
+        cautions=evaluation.cautions(evaluations, lambda ranks: ", ".join(map(cast.name, ranks))),
+        labels=evaluation.LABELS,
+        describe_figure=evaluation.describe_figure,
+        describe_rows=evaluation.describe_rows,
+        understood=understood(folders),
         reasons=_reasons(history),
         failures=failures(out),
         warnings=warnings_in(out),

@@ -10,6 +10,7 @@ from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError
 from peerfl.results.agreement import holdings
 from peerfl.results.ending import Ending
+from peerfl.results.evaluation import evaluations_in, overview
 from peerfl.results.folder import NodeFolder, is_running
 from peerfl.results.record import Agreement, Entry, Record, entries, scores
 from peerfl.results.totals import Totals, mean, mean_metrics
@@ -115,6 +116,7 @@ def summarise(out: Path) -> Summary:
         "honest_loss": None if overflowed else mean(final("loss")),
         "attack_success_rate": mean(final("attack_success_rate")),
         "metrics": mean_metrics(finals),
+        "evaluation": overview(evaluations_in(out, config)),
         "measured_before_mixing": any(each.get("measured_before_mixing") for each in finals),
         "bytes_sent": honest.bytes.get("sent"),
         "bytes_received": honest.bytes.get("received"),

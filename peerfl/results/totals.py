@@ -7,6 +7,9 @@ from typing import Any
 
 from peerfl.results.record import Record, entries
 
+# Test rows of one class, or with one target, leave these undefined though nothing went wrong.
+MAY_BE_UNDEFINED = ("auc", "average_precision", "balanced_accuracy", "r2")
+
 
 class Totals:
     """The sums over one node's records, or over several nodes'."""
@@ -63,5 +66,6 @@ def mean_metrics(records: Iterable[Record]) -> dict[str, float | None]:
     values: dict[str, list[Any]] = {}
     for record in records:
         for name, value in record.get("metrics", {}).items():
-            values.setdefault(name, []).append(value)
-    return {name: None if None in each else fmean(each) for name, each in values.items()}
+            undefined = value is None and name in MAY_BE_UNDEFINED and record["loss"] is not None
+            values.setdefault(name, []).extend([] if undefined else [value])
+    return {name: None if None in each else mean(each) for name, each in values.items()}

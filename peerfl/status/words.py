@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from peerfl.results import evaluation
 from peerfl.results.progress import describe_round
 from peerfl.status.state import VERDICTS, Neighbour, NodeState, RunState
 from peerfl.support.text import printable
@@ -40,6 +41,8 @@ def facts(run: RunState, node: NodeState) -> list[str]:
             found.append(f"accuracy {latest['accuracy']:.1%}")
         numbers = [("loss", latest["loss"]), *latest.get("metrics", {}).items()]
         found += [f"{printable(name)} {value:.4g}" for name, value in numbers if value is not None]
+    if final := evaluation.evaluation_of(node.tail.folder, run.config):
+        found += evaluation.flaws(final)
     if (seconds := node.round_seconds) is not None:
         found.append(f"{_seconds(seconds)} a round, {_seconds(node.wait_seconds or 0)} waiting")
         if node.live:

@@ -146,11 +146,8 @@ def describe_rows(counts: Collection[int]) -> str:
 
 def flaws(evaluation: Evaluation) -> Iterator[str]:
     """What makes an accuracy misleading."""
-    missed = [each.name for each in evaluation.classes if each.recall == 0]
     if (name := evaluation.only_prediction) is not None:
         yield f"the model predicts one class only, {_listed([name])}, for every test row"
-    elif missed:
-        yield f"the model finds no test row of class {_listed(missed)}"
     if (name := evaluation.only_test_class) is not None:
         yield (
             f"the test rows hold one class only, {_listed([name])}, "
@@ -159,15 +156,19 @@ def flaws(evaluation: Evaluation) -> Iterator[str]:
 
 
 def cautions(evaluations: Evaluations, named: Callable[[Iterable[int]], str]) -> list[str]:
-    """Each flaw once, with the nodes that have it. Those of one class come first."""
+    """Each flaw once, with the nodes that have it. Then the classes that no node finds."""
     ranks = defaultdict(list)
     for rank, evaluation in evaluations.items():
         for flaw in flaws(evaluation):
             ranks[flaw].append(rank)
-    return [
-        f"on {named(ranks[flaw])}, {flaw}"
-        for flaw in sorted(ranks, key=lambda flaw: "one class only" not in flaw)
-    ]
+    found = [f"on {named(ranks[flaw])}, {flaw}" for flaw in ranks]
+    # Over all nodes, since one node's few rows of a class are often all missed by chance.
+    classes = [each for evaluation in evaluations.values() for each in evaluation.classes]
+    recalled = {each.name for each in classes if each.recall}
+    missed = {each.name: None for each in classes if each.test_rows and each.name not in recalled}
+    if missed:
+        found.append(f"the model finds none of the test rows of class {_listed(list(missed))}")
+    return found
 
 
 def _listed(names: list[str]) -> str:

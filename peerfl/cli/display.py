@@ -6,7 +6,7 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -167,7 +167,7 @@ def _beside_baselines(overview: dict[str, Any]) -> Iterator[str]:
         yield line
 
 
-def _closing_lines(summary: Summary, known: bool, cautions: list[str]) -> Iterator[str]:
+def _closing_lines(summary: Summary, known: bool, cautions: Sequence[str] = ()) -> Iterator[str]:
     """`known` is whether anyone can tell who is honest."""
     whose, who = ("Honest", "Honest nodes") if known else ("Mean", "The nodes here")
     lost = f"; lost nodes: {ranks(summary['lost_nodes'])}" if summary["lost_nodes"] else ""

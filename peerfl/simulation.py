@@ -24,6 +24,7 @@ from peerfl.learning import own_code
 from peerfl.learning.replica import make_replica
 from peerfl.network.step import Step
 from peerfl.node import machine
+from peerfl.node.alone import compare_alone
 from peerfl.node.node import resume_together
 from peerfl.node.preflight import preflight
 from peerfl.node.training import TrainingNode
@@ -111,6 +112,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
                 _play(config, nodes)
         for node in nodes:
             node.export()
+        compare_alone(nodes, job, make)
     return Result(out, write_summary(out))
 
 

@@ -65,7 +65,7 @@ def _or_none(ctx: click.Context, option: click.Parameter, values: tuple[str, ...
 
 def _flag(key: str, field: FieldInfo) -> Callable[[Any], Any]:
     name, text, kind = key.replace("_", "-"), field.description or "", field.annotation
-    if kind is bool:
+    if kind in (bool, bool | None):
         return click.option(f"--{name}/--no-{name}", default=None, help=text)
     if get_origin(kind) is tuple:
         each = "COLUMN" if key in Reading.model_fields else "GLOB"

@@ -108,6 +108,11 @@ class Training(BaseModel):
         ge=1,
         le=10**12,
     )
+    compare_alone: bool | None = option(
+        None,
+        "Afterwards train alone, to see if joining helped; on for your data if under a minute.",
+        LOCAL,
+    )
     threads: int | None = option(
         None, "A node's threads; its share of cores.", LOCAL, SCRIPT, ge=1, le=1024
     )

@@ -58,8 +58,12 @@ class Launch:
         write_atomically(self.folder / "stop", str(count))
         return count
 
+    @property
+    def is_stopping(self) -> bool:
+        return (self.folder / "hold").exists()
+
     def stops_before(self, round: int) -> bool:
-        return (self.folder / "hold").exists() and round >= self._await_number(self.folder / "stop")
+        return self.is_stopping and round >= self._await_number(self.folder / "stop")
 
     def _await_number(self, path: Path) -> int:
         while not path.exists():

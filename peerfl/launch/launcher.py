@@ -145,6 +145,9 @@ def _wait(
     stopping, halted = False, 0.0
     while interrupts in ([], [signal.SIGINT], [signal.SIGTERM]):
         if interrupts and not stopping:
+            if all(folder.finished for folder in NodeFolder.all_in(out)):
+                interrupts.clear()  # the run is whole, and only --compare-alone is cut short
+                return
             stopping, rounds = True, session.stop_after(next_round_for_all)
             if rounds == 1 or not config.checkpoint_every:
                 return  # no node has a round to keep

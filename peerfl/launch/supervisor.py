@@ -25,6 +25,7 @@ from peerfl.launch import joining
 from peerfl.launch.control import Launch
 from peerfl.launch.stalls import Stall
 from peerfl.network.addresses import Endpoint
+from peerfl.results.alone import is_under_way
 from peerfl.results.entry import Refused, enter
 from peerfl.results.failures import read_failure, record_failure
 from peerfl.results.folder import NodeFolder
@@ -54,6 +55,8 @@ def supervise(config: Config, under_torchrun: bool, on_stop: Hook, on_poll: Hook
         except KeyboardInterrupt:
             if launch:  # which knows whether the user stopped us, or torchrun did
                 raise
+            if is_under_way(folder):
+                return folder  # the run is whole, and only --compare-alone is cut short
             if not config.members:
                 folder.mark_stopped()
             elif not folder.finished:

@@ -13,6 +13,7 @@ from peerfl.learning.replica import make_replica
 from peerfl.network.addresses import Endpoint
 from peerfl.network.transport import Transport
 from peerfl.node import machine
+from peerfl.node.alone import compare_alone
 from peerfl.node.session import make_session
 from peerfl.node.training import TrainingNode
 from peerfl.node.warnings import announce, announce_data, announce_limitations
@@ -45,6 +46,12 @@ def work(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
         if config.members:
             transport.close(linger=False)  # which says goodbye
         raise
+    compare_alone([node], job, job.model, _is_stopping)
+
+
+def _is_stopping() -> bool:
+    launch = Launch.current()
+    return launch is not None and launch.is_stopping
 
 
 def live(node: TrainingNode, transport: Transport) -> None:

@@ -34,6 +34,7 @@ class TrainingNode(Node):
         topology: Topology,
         store: NodeStore,
     ) -> None:
+        self.shard = shard  # whole, whatever the judge holds out
         self.learner = Learner(config, rank, replica, shard)
         self._samples = len(self.learner.train_data)
         holds_out = build.make_rule(config).holds_out_data and config.mixes

@@ -111,6 +111,7 @@ def _copy_node(node: NodeFolder, copy: NodeFolder, rounds: int) -> None:
         _copy(file, copy.path)
     if node.finished:  # or it is that of an earlier round
         _copy(node.model, copy.path)
+    _copy(node.alone, copy.path)
     if done == rounds and not (copy.finished or copy.error.exists() or copy.stopped.exists()):
         copy.mark_finished()  # its site has kept the model to itself
 

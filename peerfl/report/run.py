@@ -6,7 +6,7 @@ from typing import Any
 
 from peerfl.config import Config, script, settings
 from peerfl.config.options import Attacks
-from peerfl.report import run_charts
+from peerfl.report import alone, run_charts
 from peerfl.report.cast import Cast
 from peerfl.report.figures import embed, style
 from peerfl.report.history import History
@@ -71,6 +71,7 @@ def write_report(out: Path) -> Path:
         reasons=_reasons(history),
         failures=failures(out),
         warnings=warnings_in(out),
+        alone=alone.section(out),
     )
 
 

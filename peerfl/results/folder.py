@@ -26,6 +26,7 @@ class NodeFolder:
         self.rounds = self.path / "rounds.jsonl"
         self.model = self.path / "model.safetensors"
         self.patterns = self.path / "patterns.safetensors"  # found by --anti-backdoor
+        self.alone = self.path / "alone.json"  # the model beside one that was trained alone
         self.pid = self.path / "pid"
         self.error = self.path / "error.json"
         self.links = self.path / "links.json"  # under --members: how each neighbour is reached
@@ -114,6 +115,7 @@ class NodeFolder:
     def reopen(self, extended_from: int | None = None) -> None:
         """Makes a finished node unfinished. Its model stays until it has finished again."""
         lines = list(self.lines())  # first, as a node cuts them only once it is unfinished
+        self.alone.unlink(missing_ok=True)
         if self.finished and self.model.exists():
             write_atomically(self._model_records, b"".join(lines).decode(errors="replace"))
             content = {"format": FORMAT, "rounds": len(lines)}

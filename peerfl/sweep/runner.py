@@ -64,7 +64,9 @@ def _job(grid: Grid, folder: SweepFolder, cell: Cell, jobs: int) -> dict[str, An
     if not resume:
         shutil.rmtree(out, ignore_errors=True)  # a start that got nowhere
     make_directory(out)
-    config = cell.config.replace(out=out, resume=resume)
+    config = cell.config.replace(
+        out=out, resume=resume, compare_alone=bool(cell.config.compare_alone)
+    )
     if not config.threads and jobs > 1:  # a run that has the machine to itself chooses better
         config = config.replace(threads=max(1, cores() // jobs // _processes(grid, cell)))
     return {"mode": grid.mode, "options": config.model_dump(mode="json")}

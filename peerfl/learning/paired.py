@@ -81,7 +81,7 @@ def _ranked(kind: OutputType, outputs: Any, targets: Any, rows: int) -> list[lis
 
 def compare(joined: Scores, alone: Scores) -> dict[Name, Measure]:
     """The measures for which there are enough rows, and which are finite."""
-    measures = {}
+    measures: dict[Name, Measure] = {}
     for name in (name for name in joined if name in alone):
         ours, theirs = joined[name], alone[name]
         if len(ours) < FEWEST_ROWS or not (np.isfinite(ours).all() and np.isfinite(theirs).all()):

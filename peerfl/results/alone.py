@@ -55,7 +55,7 @@ class Measure(BaseModel):
 
 class Comparison(BaseModel):
     model_config = STRICT
-    format: int = Field(FORMAT, ge=FORMAT, le=FORMAT)
+    format: int = Field(default=FORMAT, ge=FORMAT, le=FORMAT)
     verdict: Verdict
     test_rows: int
     estimated_seconds: float | None

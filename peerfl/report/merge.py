@@ -21,7 +21,12 @@ from peerfl.support.files import read_text
 
 # Who attacks is a site's own affair, and the number of members grows.
 ROLES = ("nodes", "attack", "byzantine")
-NOTES = (warnings.FILE, membership.FILE, tables.FILE, evaluation.FILE, "alone.json")
+NOTES = (
+    warnings.FILE,
+    membership.FILE,
+    tables.FILE,
+    evaluation.FILE,
+)
 Sites = dict[Path, Config]
 
 

@@ -24,7 +24,7 @@ def plug(name):
 
 def simulate(out, **options):
     small = {"nodes": 3, "rounds": 3, "dataset": plug("blobs"), "model": plug("perceptron")}
-    plain = {"rule": "sketchguard"}  # which neither judges nor settles
+    plain = {"rule": "sketchguard", "compare_alone": False}  # neither judging nor settling
     return peerfl.simulate(out=out, threads=1, **small | plain | options)
 
 

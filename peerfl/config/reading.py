@@ -29,7 +29,7 @@ class Reading(BaseModel):
     decimal: Literal["point", "comma"] | None = option(
         None, "The decimal mark, where 1.200 or 1,200 is in doubt."
     )
-    date_order: Literal["dmy", "mdy"] | None = option(
+    date_order: Literal["dmy", "mdy", "ymd"] | None = option(
         None, "The order of day and month, where 03/04/2024 is in doubt."
     )
 

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import filterfalse
 
 GAPS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "-"})
 # Among numbers and dates these can mean nothing else, though they could be categories.
@@ -17,12 +18,13 @@ _WHOLE = re.compile(r"(-?\d+)\.0+")
 _PLAIN = re.compile(r"-?[0-9]{1,20}(\.[0-9]+)?")  # nearly every cell, and quick to tell
 _DATE = re.compile(
     r"([a-z]{3,9},? )?"  # a weekday
-    r"(\d{4}([-/. ])(\d\d?|[a-z]{3,9})\3\d\d?|\d{4}-\d\d"
+    r"(\d{4}([-/. ])(\d\d?|[a-z]{3,9})\3\d\d?|\d{4}-\d\d|\d\d?/\d{4}|\d\d[a-z]{3}\d{4}"
     r"|\d\d?(st|nd|rd|th|\.)?([-/. ])(\d\d?|[a-z]{3,9}\.?)\6(\d\d){1,2}"
     r"|[a-z]{3,9}\.? \d\d?(st|nd|rd|th)?,?( [\d:]{8}( [a-z]{1,4})?)? \d{4})"
     r"(,? .{1,30}|t\d.{1,30})?"
 )
 _ORNAMENTS = str.maketrans({"−": "-"} | dict.fromkeys("$€£¥"))
+_POWERS = str.maketrans(dict.fromkeys("⁰¹²³⁴⁵⁶⁷⁸⁹", "^"))  # or 10² would become 102
 _NUMERIC = re.compile(r"[-+]?[.,]?\d[\d.,' ’]*(e[-+]?\d+)?%?")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}%?")
 _NUMBER = {
@@ -60,14 +62,23 @@ def truth(cell: str) -> bool | None:
 
 
 def are_yes_or_no(values: Iterable[str]) -> bool:
-    return all(truth(value) is not None or is_gap(value) for value in values)
+    """Single characters must come in their pairs, since N, F and T may well be three classes."""
+    keys = set()
+    for value in filterfalse(is_gap, values):
+        if truth(value) is None:
+            return False
+        keys.add(key(value))
+    pairs = [keys & pair for pair in ({"y", "n"}, {"t", "f"}, {"1", "0"}) if keys & pair]
+    return len(pairs) < 2 or all(len(pair) == 2 for pair in pairs)
 
 
 def bare(cell: str) -> str:
     """Without a currency, and with a minus for an accountant's brackets."""
     if _PLAIN.fullmatch(cell):
         return cell
-    text = unicodedata.normalize("NFKC", cell).translate(_ORNAMENTS).strip().lower()
+    text = (
+        unicodedata.normalize("NFKC", cell.translate(_POWERS)).translate(_ORNAMENTS).strip().lower()
+    )
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1].strip()}"
     return text.replace(" %", "%")

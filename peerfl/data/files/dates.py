@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache, partial
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +19,10 @@ from dateutil import parser
 from peerfl.data.files import cells
 from peerfl.data.files.table import Column, Table
 
-Order = Literal["dmy", "mdy"]
+Order = Literal["dmy", "mdy", "ymd"]
 DAY = 86400  # seconds
 EPOCH = datetime(1970, 1, 1)
-_DAY_AND_MONTH = re.compile(r"\s*(?:[^\W\d]{3,9},? )?(\d\d?)([-/. ]) ?(\d\d?)\2 ?\d\d")
+_DAY_AND_MONTH = re.compile(r"\s*(?:[^\W\d]{3,9},? )?(\d\d?)([-/. ]) ?(\d\d?)\2 ?(\d{4}|\d\d)")
 _TIME = re.compile(r"(.+?),?[ T]+(\d\d?:\d\d[\d:.]*(?: ?[ap]m)?)", re.IGNORECASE)
 
 
@@ -48,6 +48,11 @@ def order_of(table: Table, column: Column, known: Order | None = None) -> Order 
     found = [parts for parts in map(_DAY_AND_MONTH.match, column.values) if parts]
     if not found or source.reading.date_order:
         return source.reading.date_order if found else None
+    if known == "ymd" and all(len(parts[4]) == 2 for parts in found):
+        return known
+    if not known and _may_start_with_years(found):
+        message = f"{found[0].string!r} may have the year first; give --date-order ymd, dmy or mdy"
+        raise table.refusal(column, found[0].string, message)
     proven = {order for parts in found if (order := _only_order(parts))}
     if len(proven) == 1:
         source.notation.setdefault(column.name, *proven)
@@ -64,6 +69,19 @@ def order_of(table: Table, column: Column, known: Order | None = None) -> Order 
     return None if len(orders) != 1 else "dmy" if "dmy" in orders else "mdy"
 
 
+def _may_start_with_years(found: list[re.Match[str]]) -> bool:
+    """As 24-03-15 does, where the last number varies more than the first and could be a day."""
+    firsts, seconds, lasts = ({int(parts[i]) for parts in found} for i in (1, 3, 4))
+    return max(seconds) <= 12 and max(lasts) <= 31 and len(lasts) > max(len(firsts), 12)
+
+
+def is_a_date(cell: str) -> bool:
+    """In some order. A season, such as 2019-20, only looks like one."""
+    with suppress(ValueError):
+        return cells.looks_like_a_date(cell) and not math.isnan(days(cell))
+    return False
+
+
 def _only_order(parts: re.Match[str]) -> Order | None:
     first, second = int(parts[1]), int(parts[3])
     return "dmy" if first > 12 >= second else "mdy" if second > 12 >= first else None
@@ -73,22 +91,24 @@ def days(cell: str, order: Order | None = None) -> float:
     if cells.has_no_value(cell):
         return math.nan
     text, parts = cell.strip(), _DAY_AND_MONTH.match(cell)
-    if parts and order and _only_order(parts) not in (None, order):
+    if parts and order in ("dmy", "mdy") and _only_order(parts) not in (None, order):
         raise ValueError(f"{cell[:60]!r} is not a date in the order {order}")
+    if parts and order is None and int(parts[3]) * int(parts[1]) == 0:
+        raise ValueError(f"{cell[:60]!r} is not a date")
     with suppress(ValueError):
         return _seconds_of(datetime.fromisoformat(text.replace("/", "-"))) / DAY
     with suppress(ValueError, OverflowError):
         if cells.looks_like_a_date(text):
             # Apart, since far fewer dates and times occur than pairs of them.
             pieces = timed.groups() if (timed := _TIME.fullmatch(text)) else (text,)
-            return sum(_seconds(piece, bool(parts) and order == "dmy") for piece in pieces) / DAY
-    raise ValueError(f"{cell[:60]!r} is not a date")
+            return sum(_seconds(piece, order if parts else None) for piece in pieces) / DAY
+    raise ValueError(f"{cell[:60]!r} is not a date; mend it, or give --ignore")
 
 
 @lru_cache(maxsize=1 << 17)
-def _seconds(text: str, day_first: bool) -> float:
+def _seconds(text: str, order: Order | None) -> float:
     """A zone's name counts as UTC, since the same name stands for several."""
-    moment = _PARSERS[day_first].parse(text, EPOCH, tzinfos=lambda name, offset: offset or 0)
+    moment = _PARSERS[order or "mdy"].parse(text, EPOCH, tzinfos=lambda name, offset: offset or 0)
     return _seconds_of(moment)
 
 
@@ -96,4 +116,7 @@ def _seconds_of(moment: datetime) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-_PARSERS = {first: parser.parser(_Calendar(dayfirst=first)) for first in (False, True)}
+_PARSERS = {
+    order: parser.parser(_Calendar(dayfirst=order == "dmy", yearfirst=order == "ymd"))
+    for order in get_args(Order)
+}

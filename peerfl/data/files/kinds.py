@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from peerfl.data.files import cells
 from peerfl.data.files.categories import bucket, rows_by_value
-from peerfl.data.files.dates import dates, order_of
+from peerfl.data.files.dates import dates, is_a_date, order_of
 from peerfl.data.files.disclosure import Disclosure
-from peerfl.data.files.numbers import numbers
+from peerfl.data.files.numbers import numbers, with_notation
 from peerfl.data.files.people import MIN_PEOPLE, are_emails, words_of
 from peerfl.data.files.schema import (
     BUCKETS,
@@ -27,9 +27,11 @@ from peerfl.data.files.table import Column
 from peerfl.errors import InputError
 
 FEW = 20  # distinct values, up to which whole numbers may be labels
+MOSTLY = 0.8  # of a column's cells are dates, so that the others are bad cells
 FEW_WORDS = 3  # distinct ones among numbers, which then stand for gaps
 BUCKETS_PER_VALUE = 20  # so that one value in 20 shares its bucket, at most
 _IDENTIFIER = re.compile(r"(.* )?(id|uuid|guid)|index|unnamed \d+|index level \d+|row( n\w+)?")
+_TIME = re.compile(r"\b(year|month|week|day|hour)s?\b")  # which may count up and yet matter
 _PERSONS_NUMBER = re.compile(r"(patient|person|customer|client|subject|record) ?(id|no|nr|number)")
 
 
@@ -49,15 +51,15 @@ def describe(
     if len(filled) > FEW and are_emails(islice(filled, 10 * FEW)):
         return Ignored(name=name, reason=IDENTIFIER)
     sample = [cell for cell in islice(filled, FEW) if not cells.has_no_value(cell)]
-    if 2 * sum(map(cells.looks_like_a_date, sample)) > len(sample):
+    if sum(map(is_a_date, sample)) > MOSTLY * len(sample):
         order = order_of(shown.table, column)
         scaled = shown.number(column, dates(shown.table, name, order), "date")
         return scaled.model_copy(update={"order": order})
     if column.holds_numbers or is_numeric(filled):
         values = _numbers(column, shown)
-        if not is_alone and _counts_rows(values):
+        if not (is_alone or _TIME.search(words_of(name))) and _counts_rows(values):
             return Ignored(name=name, reason=IDENTIFIER)
-        return shown.number(column, values, "number")
+        return with_notation(shown.table, shown.number(column, values, "number"))
     if is_varied and len(filled) > FEW and _is_varied(whole):
         is_text = 2 * sum(len(cell.split()) > 1 for cell in sample) > len(sample)
         return Ignored(name=name, reason="free text" if is_text else IDENTIFIER)

@@ -26,12 +26,18 @@ USUAL_GAPS = pa.array(sorted({spelt for gap in cells.GAPS for spelt in (gap, gap
 def numbers(table: Table, name: str, known: Number | None = None) -> np.ndarray:
     """With NaN for a missing one. `known` is what a schema says of the column."""
     column = table.column(name)
-    mark = "." if column.holds_numbers else _decimal_mark(table, column, known)
+    mark = _decimal_mark(table, column, known)
     if (values := _cast(column, mark)) is not None:
         return values
     if known and 0 <= known.mean <= 1 and cells.are_yes_or_no(column.values):
         return table.convert(column, cells.truth, np.float64)
     return table.convert(column, partial(cells.number, mark=mark), np.float64)
+
+
+def with_notation(table: Table, number: Number) -> Number:
+    """Notes a decimal comma, so that `1.200` in a later file is not simply taken for decimals."""
+    has_comma = _decimal_mark(table, table.column(number.name), None) == ","
+    return number.model_copy(update={"decimal": "comma"}) if has_comma else number
 
 
 def _cast(column: Column, mark: str) -> np.ndarray | None:
@@ -56,13 +62,13 @@ def _cast(column: Column, mark: str) -> np.ndarray | None:
 
 def _decimal_mark(table: Table, column: Column, known: Number | None) -> str:
     source = table.source
-    if given := source.reading.decimal:
-        return MARKS[given]
     if not column.holds_text:
         return "."
+    if given := source.reading.decimal:
+        return MARKS[given]
     proven, customary = source.notation.get(column.name), "," if source.separator == ";" else "."
-    # A point in a file of commas is the standard, which no schema casts doubt on.
-    standard = "." if source.separator == "," else None
+    # A point in a file of commas is the standard, unless the schema was made from commas.
+    standard = "." if source.separator == "," and not (known and known.decimal) else None
     marked = [] if proven and proven == standard else _marked(column)
     if proven := proven or next(filter(None, map(cells.decimal_mark, marked)), None):
         source.notation[column.name] = proven

@@ -19,6 +19,7 @@ MAX_CATEGORIES = 100  # the commonest are listed, and the rest are hashed
 BUCKETS = (16, 61, 251, 1021, 2039)
 # The mean and deviation of a column that shows none of its own. For dates, 2020 and ten years.
 UNSCALED = {"number": (0.0, 1.0), "date": (18262.0, 3652.0)}
+NOTATION = {"decimal", "order"}
 IDENTIFIER, ASKED = "an identifier", "by --ignore"  # reasons for ignoring a column
 
 
@@ -35,7 +36,11 @@ class Number(_Strict):
     kind: Literal["number", "date"] = "number"
     mean: float
     std: float = Field(gt=0)
-    order: Literal["dmy", "mdy"] | None = Field(default=None, exclude_if=lambda order: not order)
+    # How the file that it was made from wrote them. Another site's may differ.
+    decimal: Literal["comma"] | None = Field(default=None, exclude_if=lambda mark: not mark)
+    order: Literal["dmy", "mdy", "ymd"] | None = Field(
+        default=None, exclude_if=lambda order: not order
+    )
 
     @property
     def is_scaled(self) -> bool:
@@ -129,8 +134,8 @@ class Schema(_Strict):
 
     def digest(self) -> str:
         """Of what shapes the model. The names of the text and the target may differ by site."""
-        target = self.target and self.target.model_dump(exclude={"name", "classes"})
-        content = [target, [column.model_dump(exclude={"order"}) for column in self.features]]
+        target = self.target and self.target.model_dump(exclude={"name", "classes", *NOTATION})
+        content = [target, [column.model_dump(exclude=NOTATION) for column in self.features]]
         return hashlib.sha256(key(json.dumps(content, ensure_ascii=False)).encode()).hexdigest()
 
     def save(self, path: Path) -> None:

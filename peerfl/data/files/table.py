@@ -31,7 +31,7 @@ class Column:
     @classmethod
     def of(cls, name: str, values: Sequence[Any]) -> Self:
         """Of Python's values. Numbers stay numbers, unless something else is among them."""
-        kinds = set(map(type, values)) - {type(None)}
+        name, kinds = _among_text(name), set(map(type, values)) - {type(None)}
         if kinds and kinds <= {int, float} and all(abs(v) <= 2**53 for v in values if v):
             return cls(name, pa.chunked_array([values], pa.float64() if float in kinds else None))
         return cls(name, pa.chunked_array([list(map(_among_text, values))], pa.string()))
@@ -49,7 +49,7 @@ class Column:
     def _dictionary(self) -> tuple[list[str], np.ndarray]:
         data = self.as_text() if pa.types.is_nested(self.data.type) else self.data
         encoded = pc.dictionary_encode(data, null_encoding="encode").combine_chunks()
-        return list(map(_text, encoded.dictionary.to_pylist())), encoded.indices.to_numpy()
+        return list(map(_text, _values(encoded.dictionary))), encoded.indices.to_numpy()
 
     @property
     def values(self) -> list[str]:
@@ -62,12 +62,12 @@ class Column:
         return self._dictionary[1]
 
     def cells(self) -> list[str]:
-        return list(map(_text, self.data.to_pylist()))
+        return list(map(_text, _values(self.data)))
 
     def as_text(self) -> pa.ChunkedArray:
         if self.holds_text:
             return self.data
-        return pa.chunked_array([list(map(_among_text, self.data.to_pylist()))], pa.string())
+        return pa.chunked_array([list(map(_among_text, _values(self.data)))], pa.string())
 
     def filled(self) -> Counter[str]:
         """The rows of each value that is not missing."""
@@ -76,6 +76,13 @@ class Column:
             if not cells.is_gap(value):
                 counts[value] += count
         return counts
+
+
+def _values(data: pa.Array | pa.ChunkedArray) -> list[Any]:
+    try:
+        return list(data.to_pylist())
+    except OverflowError:  # Arrow's years go beyond Python's
+        return list(data.cast(pa.string()).to_pylist())
 
 
 def _text(value: Any) -> str:
@@ -126,7 +133,7 @@ class Table:
         names = {name: each.name for part in parts for name, each in part.columns.items()}
         columns = {}
         for name, spelling in names.items():
-            found = [part.columns.get(name) or _empty(name, len(part)) for part in parts]
+            found = [part.columns.get(name) or empty_column(name, len(part)) for part in parts]
             alike = len({each.data.type for each in found}) == 1
             pieces = (each.data if alike else each.as_text() for each in found)
             chunks = [chunk for piece in pieces for chunk in piece.chunks]
@@ -185,7 +192,7 @@ class Table:
         return InputError(f"{self.path}, row {row}, column {column.name!r}: {message}")
 
 
-def _empty(name: str, rows: int) -> Column:
+def empty_column(name: str, rows: int) -> Column:
     return Column(name, pa.chunked_array([pa.nulls(rows, pa.string())]))
 
 

@@ -159,6 +159,8 @@ def test_dates_count_in_days_and_the_schema_keeps_their_order(tmp_path):
         ("ref", lambda i: 2_000_000 + i * i * 37, "ignored"),
         ("ticket", lambda i: "PC " * (i % 4 == 0) + str(977 * i), "ignored"),
         ("income", lambda i: 9000 + i * i * 37, "number"),
+        ("season", lambda i: f"20{19 + i % 3}-{20 + i % 3}", "category"),
+        ("year", lambda i: 1900 + i, "number"),
         ("age", lambda i: i // 2, "number"),
         ("paid", lambda i: i + 0.5, "number"),
     ],
@@ -172,6 +174,7 @@ def test_identifiers_are_ignored_however_they_are_named(tmp_path, name, value, k
     ("values", "expected"),
     [
         (["AA", "Aa", "aa"], ("AA", "Aa", "aa")),
+        (["N", "F", "T"], ("F", "N", "T")),
         (["m²", "m2"], ("m2", "m²")),
         (["EU", "NA", ""], ("EU", "NA")),
         (["Male", "male", "female", "NA", ""], ("female", "Male")),

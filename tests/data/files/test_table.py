@@ -43,6 +43,7 @@ SPELLINGS = {
     "joined": CLEAN.replace("-3", "dose,city,y\n-3"),
     "units": CLEAN.replace("y\n", "y\nmg,,\n", 1),
     "no units": CLEAN.replace("y\n", "y\n-,,\n", 1),
+    "spaced quotes": CLEAN.replace(",yes", ', "yes"'),
     "footer": CLEAN + "Total,,\n\nSource: our own records\n,,\n",
     "no target": CLEAN + "7,Oslo,\n8,Oslo,NA\n",
     "ragged": CLEAN.replace("no\n", "no,,\n", 1),
@@ -139,16 +140,58 @@ def test_rows_that_are_left_out_are_counted(tmp_path):
     assert list(table.source.left_out.values()) == [1] * 5
 
 
-@pytest.mark.parametrize("last", ["total,a", "Ann B Lee,", "mean,"])
-def test_a_last_row_like_the_others_is_data(tmp_path, last):
-    assert len(table_of(tmp_path, f"x,y\nmean,a\nBo C Li,b\nCy D Wu,b\n{last}\n")) == 4
+BODY = "".join(f"firm {i},{40 + i},{i % 2}\n" for i in range(20))
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        (f"x,n,y\n{BODY}Average,44,1\n", 21),
+        (f"x,n,y\n{BODY}Total knee replacement,44,\n", 21),
+        (f"x,n,y\n{BODY}Total,990,10\nStd dev,6,0.5\n", 20),
+        (f"x,n,y\n{BODY}\n,990,10\n", 20),
+        (f"x,n,y\n{BODY}Mean,49.5,\n* as of May\n", 20),
+        ("x,y\n" + "fine,\n" * 20 + "\nnot all that bad,\nfine,\n", 22),
+        ("x,y\n4+,\n2,3\n3,4\n", 3),
+    ],
+)
+def test_only_rows_unlike_the_data_are_left_out(tmp_path, content, rows):
+    assert len(table_of(tmp_path, content)) == rows
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "x,y,\na,b,\nAnn,y,call back\nc,d,\n",
+        "x\ty\n" + "Ann, Bonn, in May\tb\n" * 5,
+        "x;y\n" + "1,5;2,5\n" * 5,
+    ],
+)
+@pytest.mark.parametrize("expected", [(), ("y",)])
+def test_a_fuller_row_is_not_taken_for_the_header(tmp_path, content, expected):
+    assert list(table_of(tmp_path, content, expected=expected).columns) == ["x", "y"]
+
+
+def test_a_schema_from_decimal_commas_doubts_a_point_in_any_file(tmp_path):
+    content = "x;y\n" + "".join(f"{1 + i % 7}.{i}00,5;{i % 2}\n" for i in range(10)) * 3
+    (known,) = infer(table_of(tmp_path, content), "y").columns
+    with pytest.raises(InputError, match="give --decimal"):
+        numbers(table_of(tmp_path, "x,y\n5.200,1\n"), "x", known)
+
+
+def test_a_year_of_two_digits_in_front_is_not_taken_for_a_day(tmp_path):
+    content = "x,y\n" + "".join(f"24-03-{day:02},a\n" for day in range(1, 29))
+    with pytest.raises(InputError, match="may have the year first"):
+        dates(table_of(tmp_path, content), "x")
+    assert dates(table_of(tmp_path, content, date_order="ymd"), "x")[0] == 19783
 
 
 def test_other_forms_read_like_the_clean_file(tmp_path):
     columns = {name: [record[name] for record in RECORDS] for name in RECORDS[0]}
     indexed = {name: dict(enumerate(values)) for name, values in columns.items()}
     split = {"columns": list(columns), "data": [list(each.values()) for each in RECORDS]}
-    for content in (RECORDS, {"count": 4, "rows": RECORDS}, columns, indexed, split):
+    by_name = dict(zip("abcd", RECORDS, strict=True))
+    for content in (RECORDS, by_name, {"count": 4, "rows": RECORDS}, columns, indexed, split):
         assert_like_clean(tmp_path, table_of(tmp_path, json.dumps(content), "t.json"))
     assert_like_clean(tmp_path, table_of(tmp_path, "\n".join(map(json.dumps, RECORDS)), "t.json"))
     assert_like_clean(tmp_path, table_of(tmp_path, gzip.compress(CLEAN.encode()), "T.CSV.GZ"))

@@ -32,6 +32,8 @@ def read_batches(path: Path, expected: Collection[str], reading: Reading) -> Ite
     """The rows in their order, some megabytes at a time. No batch is empty."""
     if not (kind := kind_of(path.name)):
         raise InputError(f"{path} is not a table; expected a {', '.join(FILE_KINDS)} file")
+    if reading.columns and kind not in (".csv", ".tsv", ".xlsx"):
+        raise InputError(f"{path} names its own columns, so --columns does not apply")
     rows = 0
     try:
         for batch in filter(len, READERS[kind](Source(path, reading), expected)):

@@ -71,7 +71,8 @@ class _Parser:
             block = text.read_block(self.source, self.file, size)
 
     def _regular(self, block: str) -> list[pa.ChunkedArray] | None:
-        if self.is_spaced or (self.separator == "\t" and '"' in block):
+        quotes = '"' in block and (self.separator == "\t" or f'{self.separator} "' in block)
+        if self.is_spaced or quotes:
             return None
         data, names = block.encode(), list(map(str, range(self.width)))
         try:

@@ -1,8 +1,8 @@
 """Finds the data in a sheet that was laid out for people: its header, and rows of no data."""
 
-import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from statistics import mode
+from statistics import median_low, mode
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +11,11 @@ import pyarrow.compute as pc
 from peerfl.config.reading import split_names
 from peerfl.data.files import cells
 from peerfl.data.files.cells import key
+from peerfl.data.files.formats.footer import TAIL, without_footer
 from peerfl.data.files.table import Source, Table, check_names
 from peerfl.errors import InputError, unknown
 
-HEAD = TAIL = 30  # rows, within which the header and the totals are sought
-_TOTAL = re.compile(
-    r"(grand |sub ?)?totals?( .*)?|sum|summe|gesamt\w*|totale|totaal|suma|mean|average|count"
-)
+HEAD = 30  # rows, within which the header is sought
 
 
 class Header(NamedTuple):
@@ -45,17 +43,29 @@ def find_header(
     def matches(row: Header) -> int:
         return len(wanted.intersection(map(key, row.names)))
 
-    # The first cell does not count, since a data frame's index has no name.
-    best = max(rows, key=lambda row: (matches(row), sum(map(bool, row.names[1:]))))
+    most = max(map(matches, rows))
+    separators = {row.separator for row in rows if matches(row) == most}
+    separator = max(separators, key=lambda each: _regularity(each, rows))
+    own = [row for row in rows if row.separator == separator]
+    # A title has fewer cells than the rows. The first does not count: an index has no name.
+    usual = median_low(sum(map(bool, row.names[1:])) for row in own)
+    best = max(own, key=lambda row: (matches(row), sum(map(bool, row.names[1:])) >= 0.7 * usual))
     if wanted and not matches(best):
         first = max(rows, key=lambda row: (-row.row, len(row.names)))
         names = [" ".join(name.split()) for name in first.names]
         refusal = unknown("column", next(iter(expected)), names)
         raise InputError(f"{path}: {refusal}. If it has no header, give --columns")
     check_names(path, best.names)
-    above = sum(row.separator == best.separator and row.row < best.row for row in rows)
+    above = own.index(best)
     source.left_out.update({"above the header": above} if above else {})
     return best
+
+
+def _regularity(separator: str, rows: list[Header]) -> tuple[int, bool, int]:
+    """The rows that it splits into equally many cells. Commas also occur in texts and numbers."""
+    widths = Counter(len(row.names) for row in rows if row.separator == separator)
+    width, count = max(widths.items(), key=lambda each: (each[0] > 1, each[1]))
+    return count * (width > 1), (separator != ",") == (width > 1), width
 
 
 def _given_header(source: Source, rows: list[Header], names: list[str]) -> Header:
@@ -74,7 +84,7 @@ def data_rows(batches: Iterable[Table]) -> Iterator[Table]:
         while sum(map(len, held[1:])) >= TAIL:
             yield held.pop(0)
     if held:
-        yield _without_footer(Table.joined(held))
+        yield without_footer(Table.joined(held))
 
 
 def _without_blanks(table: Table) -> Table:
@@ -98,56 +108,19 @@ def _without_blanks(table: Table) -> Table:
 
 def _without_units(table: Table) -> Table:
     """Units stand above numbers, and are like no cell below them."""
-    head = table.slice(1, HEAD)
-    is_units = len(head) > 0 and "-" in table.row(0) and set(table.row(0)) <= {"", "-"}
-    for cell, column in zip(table.row(0), head.columns.values(), strict=True):
+    head, first, measured, units = table.slice(1, HEAD), table.row(0), 0, 0
+    for cell, column in zip(first, head.columns.values(), strict=True):
         below = [value for value in column.values if not cells.is_gap(value)]
+        is_measured = 2 * sum(map(cells.looks_measured, below)) > len(below)
+        measured += is_measured
         if cells.has_no_value(cell) or not below:
             continue
-        if cells.looks_measured(cell) or key(cell) in map(key, below):
+        is_text = not is_measured and len(below) > len(head) / 2  # where a new one is no sign
+        if is_text or cells.looks_measured(cell) or key(cell) in map(key, below):
             return table
-        if 2 * sum(map(cells.looks_measured, below)) > len(below):
-            is_units = True
-        elif len(below) > len(head) / 2:  # among texts, a new one is no sign
-            return table
-    if is_units:
-        table.source.left_out["of units"] += 1
-    return table.slice(int(is_units))
-
-
-def _without_footer(table: Table) -> Table:
-    end = len(table)
-    for index in range(len(table) - 1, max(len(table) - TAIL, 0), -1):
-        row = table.row(index)
-        place, first = next(((i, cell) for i, cell in enumerate(row) if cell), (0, ""))
-        is_alone = len(row) > 1 and not any(row[1:]) and not cells.looks_measured(first)
-        if _is_total(table, index, place, first) or (is_alone and _is_note(table, index, first)):
-            end = index
-        elif not is_alone:
-            break
-    if end < len(table):
-        table.source.left_out["of totals or notes"] += len(table) - end
-    return table.slice(0, end)
-
-
-def _is_total(table: Table, index: int, place: int, label: str) -> bool:
-    """A row that starts with Total, and has no other words, in a column where no row above does."""
-    if not _TOTAL.fullmatch(name := key(label).rstrip(":")):
-        return False
-    others = (cell for cell in table.row(index)[place + 1 :] if not cells.is_gap(cell))
-    above = list(table.slice(0, index).columns.values())[place]
-    is_new = name not in map(key, above.values)
-    return is_new and all(map(cells.looks_numeric, others)) and not _holds_sentences(above.values)
-
-
-def _is_note(table: Table, index: int, text: str) -> bool:
-    """Words alone in the first column: after a blank row, or unlike that column's other cells."""
-    if table.rows[index] > table.rows[index - 1] + 1:
-        return True
-    above = next(iter(table.slice(max(index - HEAD, 0), index).columns.values())).values
-    is_remark = len(text.split()) > 2 or ":" in text or text.startswith(("#", "(", "*"))
-    return is_remark and not _holds_sentences(above)
-
-
-def _holds_sentences(values: Sequence[str]) -> bool:
-    return 2 * sum(len(value.split()) > 2 for value in values[:HEAD]) > len(values[:HEAD])
+        units += is_measured
+    are_dashes = len(head) > 0 and set(first) - {""} == {"-"}
+    if not (are_dashes or units > 1 or units == measured == 1):
+        return table
+    table.source.left_out["of units"] += 1
+    return table.slice(1)

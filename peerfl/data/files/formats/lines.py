@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from peerfl.data.files.cells import key
 from peerfl.data.files.formats import text
-from peerfl.data.files.table import Column, Source, Table, check_names
+from peerfl.data.files.table import Column, Source, Table, check_names, empty_column
 from peerfl.errors import InputError
 
 TEXT = "text"  # the one column of a .txt file
@@ -25,6 +27,9 @@ def read_jsonl(source: Source, expected: Collection[str]) -> Iterator[Table]:
     for lines in _blocks(source):
         table = _table(source, [(number, _parsed(line)) for number, line in lines], known)
         known |= dict.fromkeys(column.name for column in table.columns.values())
+        if sum(len(line) for _, line in lines) > text.BLOCK / 2:  # later blocks may have them
+            lacking = {key(name): empty_column(name, len(table)) for name in expected}
+            table = replace(table, columns=lacking | table.columns)
         yield table
 
 
@@ -52,7 +57,7 @@ def _limited(source: Source, blocks: Iterable[str]) -> Iterator[str]:
 
 def _records(content: Any) -> list[Any] | None:
     """A list of them, alone or in an envelope; or an object of columns, as pandas writes."""
-    if not isinstance(content, dict):
+    if not (content and isinstance(content, dict)):
         return content if isinstance(content, list) else None
     lists = [each for each in content.values() if isinstance(each, list)]
     if len(lists) == 1 and all(isinstance(each, dict) for each in lists[0]):
@@ -60,6 +65,10 @@ def _records(content: Any) -> list[Any] | None:
     if content.keys() - {"index"} == {"columns", "data"} and len(lists) == len(content):
         rows = (row if isinstance(row, list) else [] for row in content["data"])
         return [dict(zip(map(str, content["columns"]), row, strict=False)) for row in rows]
+    inner = list(content.values())
+    by_row = all(isinstance(each, dict) for each in inner) and len(inner) > len(inner[0])
+    if by_row and not any(name.isdecimal() for name in inner[0]):
+        return inner
     records: dict[Any, dict[str, Any]] = {}
     for name, column in content.items():
         if not isinstance(column, list | dict):

@@ -43,6 +43,12 @@ def _plain(kind: pa.DataType) -> pa.DataType:
         return pa.int64()
     if types.is_floating(kind):
         return pa.float64()
+    if types.is_decimal(kind) and kind.bit_width < 128:
+        return pa.decimal128(kind.precision, kind.scale)
+    if types.is_binary_view(kind):
+        return pa.binary()
+    if types.is_map(kind):
+        return pa.map_(_plain(kind.key_type), _plain(kind.item_type))
     if types.is_list(kind) or types.is_large_list(kind):
         return pa.large_list(_plain(kind.value_type))
     if types.is_struct(kind):

@@ -21,6 +21,7 @@ from peerfl.support.randomness import generator
 GROUPS = 250
 FEWEST_ROWS = 10  # below which an interval means little, and would tell of single rows
 FEWEST_OF_A_CLASS = 5  # for an AUC
+ALPHA = 0.05  # the chance that a site with two equally good models gets a verdict
 ORDER: tuple[Name, ...] = ("accuracy", "auc", "rmse", "mae", "loss")
 # By measure, a row for each group: its sum and its number of terms. For the AUC, a row for each
 # example: its score and its label.
@@ -80,27 +81,38 @@ def _ranked(kind: OutputType, outputs: Any, targets: Any, rows: int) -> list[lis
 
 
 def compare(joined: Scores, alone: Scores) -> dict[Name, Measure]:
-    """The measures for which there are enough rows, and which are finite."""
-    measures: dict[Name, Measure] = {}
-    for name in (name for name in joined if name in alone):
-        ours, theirs = joined[name], alone[name]
-        if len(ours) < FEWEST_ROWS or not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
-            continue
-        if name != "auc":
-            measures[name] = _means(name, ours[:, 0], theirs[:, 0], terms=ours[:, 1])
-        elif FEWEST_OF_A_CLASS <= ours[:, 1].sum() <= len(ours) - FEWEST_OF_A_CLASS:
-            a, b, (low, high) = intervals.auc_difference(ours[:, 0], theirs[:, 0], ours[:, 1] > 0)
-            measures[name] = Measure(joined=a, alone=b, low=low, high=high)
-    return measures
+    """The measures for which there are enough rows, and which are finite.
+
+    Any one interval can give a verdict, so they share the chance of a false one (Bonferroni).
+    """
+    names = [name for name in joined if name in alone and _is_usable(name, joined, alone)]
+    return {name: _measure(name, joined[name], alone[name], ALPHA / len(names)) for name in names}
 
 
-def _means(name: Name, joined: np.ndarray, alone: np.ndarray, terms: np.ndarray) -> Measure:
+def _is_usable(name: Name, joined: Scores, alone: Scores) -> bool:
+    ours, theirs = joined[name], alone[name]
+    if len(ours) < FEWEST_ROWS or not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
+        return False
+    return name != "auc" or FEWEST_OF_A_CLASS <= ours[:, 1].sum() <= len(ours) - FEWEST_OF_A_CLASS
+
+
+def _measure(name: Name, ours: np.ndarray, theirs: np.ndarray, alpha: float) -> Measure:
+    if name != "auc":
+        return _means(name, ours[:, 0], theirs[:, 0], ours[:, 1], alpha)
+    a, b, (low, high) = intervals.auc_difference(ours[:, 0], theirs[:, 0], ours[:, 1] > 0, alpha)
+    return Measure(joined=a, alone=b, low=low, high=high)
+
+
+def _means(
+    name: Name, joined: np.ndarray, alone: np.ndarray, terms: np.ndarray, alpha: float
+) -> Measure:
     interval = intervals.share_difference if name == "accuracy" else intervals.mean_difference
-    low, high = interval(joined - alone, terms)
+    low, high = interval(joined - alone, terms, alpha)
     a, b = float(joined.sum() / terms.sum()), float(alone.sum() / terms.sum())
     if name == "rmse" and a + b:
         # The delta method: a change of the mean square moves its root by half, over the root.
         a, b = math.sqrt(a), math.sqrt(b)
         slopes = [1 / (2 * root) if root else 0.0 for root in (a, b)]
-        low, high = interval(slopes[0] * joined - slopes[1] * alone + (a - b) / 2 * terms, terms)
+        changes = slopes[0] * joined - slopes[1] * alone + (a - b) / 2 * terms
+        low, high = interval(changes, terms, alpha)
     return Measure(joined=a, alone=b, low=low, high=high)

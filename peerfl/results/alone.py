@@ -21,7 +21,7 @@ WORDS: dict[Verdict, str] = {
     "helped": "helped",
     "harmed": "harmed",
     "mixed": "better by one measure, worse by another",
-    "unclear": "too few rows to tell",
+    "unclear": "no clear difference",
     "diverged": "training alone diverged",
     "skipped": "not compared, to save time",
     "unfinished": "the comparison did not finish",
@@ -30,7 +30,7 @@ MOST_LISTED = 8  # ranks in a line
 
 
 class Measure(BaseModel):
-    """Both models' figures, and the 95% interval of `joined` − `alone`."""
+    """Both models' figures, and the simultaneous 95% interval of `joined` − `alone`."""
 
     model_config = STRICT
     joined: float

@@ -11,12 +11,13 @@ from peerfl.results.alone import Measure, verdict_of
 TRIALS = 600  # so a coverage is known to ±0.9%
 
 
-@pytest.mark.parametrize("rows", [10, 200])
-def test_a_mean_has_the_paired_t_interval(rows):
+@pytest.mark.parametrize(("rows", "alpha"), [(10, 0.05), (20, 0.05 / 3), (200, 0.05)])
+def test_a_mean_has_the_paired_t_interval(rows, alpha):
     stats = pytest.importorskip("scipy.stats")
     a, b = np.random.default_rng(0).exponential(size=(2, rows))
-    expected = stats.ttest_rel(a, b).confidence_interval()
-    assert intervals.mean_difference(a - b, np.ones(rows)) == pytest.approx(expected, abs=2e-4)
+    expected = stats.ttest_rel(a, b).confidence_interval(1 - alpha)
+    found = intervals.mean_difference(a - b, np.ones(rows), alpha)
+    assert found == pytest.approx(expected, abs=2e-4)
 
 
 def test_an_auc_with_ties_is_that_of_scikit_learn():
@@ -25,7 +26,7 @@ def test_an_auc_with_ties_is_that_of_scikit_learn():
     positive = rng.random(80) < 0.3
     scores = (positive + rng.normal(size=(2, 80))).round()
     expected = [metrics.roc_auc_score(positive, each) for each in scores]
-    assert intervals.auc_difference(*scores, positive)[:2] == pytest.approx(expected)
+    assert intervals.auc_difference(*scores, positive, 0.05)[:2] == pytest.approx(expected)
 
 
 def _sums(values, terms=1):
@@ -81,3 +82,22 @@ def test_the_verdict_follows_each_measures_direction():
     assert verdict_of({"rmse": up, "mae": flat}) == "harmed"
     assert verdict_of({"accuracy": up, "loss": up}) == "mixed"
     assert verdict_of({"loss": flat}) == verdict_of({}) == "unclear"
+
+
+def _equally_good(rng, rows=150):
+    """Two classifiers' scores on the same rows."""
+    labels = np.arange(rows) < rows // 3
+    for noise in (rng.normal(size=rows) + rng.normal(size=(2, rows))) / 2**0.5:
+        logits = labels - 0.5 + noise
+        margins = np.where(labels, logits, -logits)
+        yield {
+            "accuracy": _sums(margins > 0),
+            "auc": _sums(logits, labels),
+            "loss": _sums(np.logaddexp(0, -margins)),
+        }
+
+
+def test_equally_good_models_get_a_verdict_at_most_1_time_in_20():
+    rng = np.random.default_rng(0)
+    verdicts = [verdict_of(paired.compare(*_equally_good(rng))) for _ in range(TRIALS)]
+    assert 0.01 < 1 - verdicts.count("unclear") / TRIALS <= 0.05

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -26,6 +27,7 @@ LABELS = {
     "mae": "MAE",
 }
 MOST_NAMED = 3  # classes in a sentence
+RARE = 1 / 3  # of the test rows, for one of two classes
 Figures = dict[str, float | None]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -168,7 +170,24 @@ def cautions(evaluations: Evaluations, named: Callable[[Iterable[int]], str]) ->
     missed = {each.name: None for each in classes if each.test_rows and each.name not in recalled}
     if missed:
         found.append(f"the model finds none of the test rows of class {_listed(list(missed))}")
-    return found
+    return found + list(_common_positive(evaluations))
+
+
+def _common_positive(evaluations: Evaluations) -> Iterator[str]:
+    """The positive class is the schema's second, since sites may differ in which is the rarer."""
+    pairs = [each.classes for each in evaluations.values() if len(each.classes) == 2]
+    if not (pairs := [pair for pair in pairs if all(each.test_rows for each in pair)]):
+        return
+    share = fmean(first.test_rows / (first.test_rows + second.test_rows) for first, second in pairs)
+    if share < RARE:
+        rare, common = (_listed([each.name]) for each in pairs[0])
+        value = describe_figure(
+            "average_precision", mean(each.average_precision for each, _ in pairs)
+        )
+        yield (
+            f"the average precision is that of the commoner class, {common}; that of {rare} is "
+            f"{value}, baseline {share:.3f} (the second of --classes is the positive one)"
+        )
 
 
 def _listed(names: list[str]) -> str:

@@ -8,6 +8,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from peerfl.learning.outputs import Binary, Classes
 from peerfl.learning.scoring import ClassScorer, RegressionScorer
+from peerfl.results.evaluation import cautions
 
 
 def made_up(count, rows=400, seed=0):
@@ -114,3 +115,15 @@ def test_a_regressions_figures_and_baselines_are_scikit_learns_in_the_targets_un
     constant = RegressionScorer((100, 7))
     constant.add(torch.zeros(3), torch.full((3,), 0.1))
     assert constant.figures()["r2"] is None
+
+
+def test_a_rare_first_class_has_its_average_precision_told():
+    rng = np.random.default_rng(0)
+    healthy = (rng.random(400) > 0.1).astype(int)
+    logit = torch.tensor(2 * healthy - 0.5 + rng.normal(size=400))
+    found = scored(Binary(0.0), logit, healthy).evaluation(0, healthy, ["cancer", "healthy"])
+    expected = metrics.average_precision_score(1 - healthy, -logit)
+    (said,) = cautions({0: found}, str)
+    assert f'that of "cancer" is {expected:.3f}, baseline {1 - healthy.mean():.3f}' in said
+    turned = scored(Binary(0.0), -logit, 1 - healthy).evaluation(0, healthy, ["healthy", "cancer"])
+    assert not cautions({0: turned}, str)

@@ -30,6 +30,7 @@ from peerfl.support.text import printable
 
 REFRESH_SECONDS = 0.25
 MOST_CAUTIONS = 6
+ONLY_AT_THE_END = ("average_precision", "balanced_accuracy", "brier")  # or a round's line wraps
 
 
 def echo(message: str, err: bool = False) -> None:
@@ -118,7 +119,8 @@ def _describe(news: RoundNews, config: Config) -> Text:
         parts.append(Text(f"honest accuracy {news.accuracy:.1%}", "green"))
     elif news.loss is not None:
         parts.append(Text(f"honest loss {news.loss:.4g}", "green"))
-    parts += [Text(each, "green") for each in describe_metrics(news.metrics)]
+    brief = {k: v for k, v in news.metrics.items() if config.metrics or k not in ONLY_AT_THE_END}
+    parts += [Text(each, "green") for each in describe_metrics(brief)]
     parts.append(Text(f"accepted {news.accepted}, rejected {news.rejected}"))
     if news.saved is not None:
         parts.append(Text(f"bytes saved {round(100 * news.saved)}%"))
@@ -186,10 +188,7 @@ def _closing_lines(summary: Summary, known: bool, cautions: Sequence[str] = ()) 
     overview = summary["evaluation"] or {}
     if (accuracy := summary["honest_accuracy"]) is not None:
         worst = summary["worst_honest_accuracy"]
-        line = f"{whose} accuracy {accuracy:.1%} (worst node {worst:.1%})"
-        if (trivial := overview.get("baseline", {}).get("accuracy")) is not None:
-            line += f"; always answering with the commonest class gives {trivial:.1%}"
-        yield f"{line}."
+        yield f"{whose} accuracy {accuracy:.1%} (worst node {worst:.1%})."
     elif summary["honest_loss"] is not None:
         yield f"{whose} loss {summary['honest_loss']:.4g}."
     yield from (f"Warning: {caution}." for caution in cautions[:MOST_CAUTIONS])

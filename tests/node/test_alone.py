@@ -87,6 +87,10 @@ def test_a_costly_one_is_offered_added_later_and_never_stale(job, tmp_path, monk
     assert f"--resume --compare-alone --out {out}" in said
     assert "--resume --compare-alone" in (out / "report.html").read_text()
 
+    rounds = [line for line in said.splitlines() if line.startswith("round")]
+    assert rounds and all("auc" in line and "brier" not in line for line in rounds)
+    assert "Brier score" in said
+
     files = {path: path.read_bytes() for path in out.glob("node-*/*") if path.name != "alone.json"}
     said = command("simulate", "--resume", "--compare-alone", "--out", out)
     assert "Joining, against training alone" in said and "--resume" not in said

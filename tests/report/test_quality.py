@@ -51,7 +51,7 @@ def test_a_model_that_finds_nobody_ill_is_named_everywhere(blind):
     for text in (printed, page.text, command("status", out)):
         assert 'predicts one class only, "well"' in text and "test rows hold one class only" in text
     assert f'none of the test rows of class "{ILL}".' in printed
-    assert "commonest class gives 94.4%" in printed and "20 to 45 test rows" in printed
+    assert "94.4%  baseline 94.4%" in printed and "20 to 45 test rows" in printed
     assert found["evaluation"]["predicts_one_class"] == [0, 1]
     assert found["evaluation"]["tested_on_one_class"] == [0]
     assert found["evaluation"]["positive"] == ILL and "i" not in page.tags

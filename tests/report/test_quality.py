@@ -73,6 +73,7 @@ def test_a_merge_carries_the_sites_notes_and_skips_damaged_ones(blind, tmp_path)
         training={"rows": 1200, "left_out": {"no target": 3}, "disagreements": [warned]},
     ).keep(node)
     (node.path / "alone.json").write_text("{}")
+    (tmp_path / "0/node-0/table.json").write_text("[")
     damaged = tmp_path / "0/node-0/evaluation.json"
     damaged.write_text(json.dumps(json.loads(damaged.read_text()) | {"confusion": [[9, 0, 1]]}))
     command("report", tmp_path / "0", tmp_path / "1", "--merge", "--to", out := tmp_path / "all")

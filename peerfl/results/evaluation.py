@@ -27,6 +27,7 @@ LABELS = {
     "mae": "MAE",
 }
 MOST_NAMED = 3  # classes in a sentence
+FEW = 5  # test rows of a class, below which one row moves an AUC far
 RARE = 1 / 3  # of the test rows, for one of two classes
 Figures = dict[str, float | None]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
@@ -147,7 +148,7 @@ def describe_rows(counts: Collection[int]) -> str:
 
 
 def flaws(evaluation: Evaluation) -> Iterator[str]:
-    """What makes an accuracy misleading."""
+    """What makes the figures misleading."""
     if (name := evaluation.only_prediction) is not None:
         yield f"the model predicts one class only, {_listed([name])}, for every test row"
     if (name := evaluation.only_test_class) is not None:
@@ -155,6 +156,9 @@ def flaws(evaluation: Evaluation) -> Iterator[str]:
             f"the test rows hold one class only, {_listed([name])}, "
             "so accuracy does not show whether the model tells classes apart"
         )
+    counts = [each.test_rows for each in evaluation.classes]
+    if len(counts) == 2 and 0 < min(counts) < FEW:
+        yield f"a class has under {FEW} test rows, so the figures are rough"
 
 
 def cautions(evaluations: Evaluations, named: Callable[[Iterable[int]], str]) -> list[str]:

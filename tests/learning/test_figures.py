@@ -8,7 +8,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from peerfl.learning.outputs import Binary, Classes
 from peerfl.learning.scoring import ClassScorer, RegressionScorer
-from peerfl.results.evaluation import cautions
+from peerfl.results.evaluation import cautions, flaws
 
 
 def made_up(count, rows=400, seed=0):
@@ -127,3 +127,10 @@ def test_a_rare_first_class_has_its_average_precision_told():
     assert f'that of "cancer" is {expected:.3f}, baseline {1 - healthy.mean():.3f}' in said
     turned = scored(Binary(0.0), -logit, 1 - healthy).evaluation(0, healthy, ["healthy", "cancer"])
     assert not cautions({0: turned}, str)
+
+
+@pytest.mark.parametrize("ill", [1, 4, 5])
+def test_figures_that_rest_on_few_rows_of_a_class_are_called_rough(ill):
+    labels = (np.arange(30) < ill).astype(int)
+    found = scored(Binary(0.0), torch.tensor(labels - 0.5), labels).evaluation(0, labels, "ab")
+    assert ["rough" in each for each in flaws(found)] == [True] * (ill < 5)

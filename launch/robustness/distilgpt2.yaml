@@ -23,4 +23,3 @@ grid:
     contest:
       - {rule: oracle, attack: gaussian}
       - {rule: peerguard, attack: padded}
-      - {rule: peerguard, attack: ascent, attack_scale: 0.02}

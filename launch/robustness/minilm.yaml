@@ -16,9 +16,9 @@ keep_models: false
 
 grid:
   - rule: [peerguard, oracle]
-    seed: [101, 102, 103]
+    seed: [101, 102]
   - byzantine: 0.25
-    seed: [101, 102, 103]
+    seed: 101
     contest:
       - {rule: oracle, attack: gaussian}
-      - {rule: peerguard, attack: [label-flip, padded]}
+      - {rule: peerguard, attack: padded}

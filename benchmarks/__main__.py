@@ -14,7 +14,7 @@ from peerfl.support.files import write_atomically
 NAMES = (
     *("sketch", "defence", "scaling", "training", "link"),
     *("uplink", "traffic", "coding", "compression", "simulation", "memory", "copies"),
-    *("judging", "growth", "encryption", "tls", "line", "unequal", "join", "tables"),
+    *("judging", "growth", "encryption", "tls", "line", "unequal", "join", "tables", "privacy"),
 )
 ROOT = Path(__file__).parent.parent
 

@@ -125,6 +125,10 @@ class Peer:
 
     def _check(self, score: Score | None, samples: int | None) -> None:
         config = self.config
+        if config.epsilon:
+            raise InputError(
+                "epsilon= needs peerfl's own training; make your loop private with Opacus"
+            )
         if config.members and score is None and "rule" not in config.model_fields_set:
             raise InputError(
                 "with members=, the default rule is peerguard, which needs score=, a function from "

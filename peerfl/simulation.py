@@ -25,6 +25,7 @@ from peerfl.learning.replica import make_replica
 from peerfl.network.step import Step
 from peerfl.node import machine
 from peerfl.node.alone import compare_alone
+from peerfl.node.kinds import node_kind
 from peerfl.node.node import resume_together
 from peerfl.node.preflight import preflight
 from peerfl.node.training import TrainingNode
@@ -91,7 +92,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         for rank, shard in zip(ranks, shards, strict=True):
             replica = make_replica(config, make(rank), device)
             store = NodeStore(config, NodeFolder(out, rank))
-            nodes.append(TrainingNode(config, rank, replica, shard, topology, store))
+            nodes.append(node_kind(config, rank)(config, rank, replica, shard, topology, store))
         folders, data = [node.store.folder for node in nodes], DataChecksum(config)
         data.check(folders)
         stack.enter_context(noting_a_stop(folders))

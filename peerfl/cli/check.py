@@ -59,6 +59,10 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
     click.echo(f"Graph:   {config.nodes} nodes, mean degree {needs.degree:.1f}")
     click.echo(f"Memory:  about {decimal(needs.memory)} a node, besides torch itself and the data")
     click.echo("Traffic: " + "\n         ".join(traffic.describe(config, learner.replica)))
+    if config.epsilon:
+        from peerfl.node.private import describe_plan
+
+        click.echo(f"Privacy: {describe_plan(learner)}")
     unguarded = limitations(TriggeredModel.of(learner)) if config.anti_backdoor else ()
     for warning in (*setup_warnings(config, parameters), *unguarded):
         click.echo(f"Warning: {warning}")

@@ -21,7 +21,7 @@ from rich.text import Text
 
 from peerfl.config import Config, settings
 from peerfl.errors import InputError
-from peerfl.results import agreement, alone, evaluation
+from peerfl.results import agreement, alone, evaluation, privacy
 from peerfl.results.failures import failures
 from peerfl.results.folder import NodeFolder, attackers_are_known
 from peerfl.results.progress import Follower, RoundNews, describe_plan, describe_round
@@ -144,8 +144,8 @@ def conclude(out: Path) -> int:
     echo("\n".join(_closing_lines(summary, attackers_are_known(config, out), cautions)))
     if holders := agreement.describe(summary, config):
         echo(holders)
-    if helped := alone.describe(out):
-        echo(helped)
+    for line in filter(None, (alone.describe(out), privacy.describe(out))):
+        echo(line)
     if (status := summary["status"]) == "stopped":  # another node was, not this command
         status = "degraded" if any(each.finished for each in NodeFolder.all_in(out)) else "failed"
     if status not in ("failed", "diverged"):

@@ -80,7 +80,7 @@ DATA_OPTIONS = {
     **dict.fromkeys(
         ("test_data", "schema", "target", "text", "classes", "max_length"), "a --dataset FILE"
     ),
-    **dict.fromkeys(("stratify", *Reading.model_fields), "a --dataset FILE"),
+    **dict.fromkeys(("stratify", "privacy_unit", *Reading.model_fields), "a --dataset FILE"),
     "collate": "a --dataset of your own",
 }
 

@@ -20,6 +20,7 @@ from peerfl.config.jobs import (
 )
 from peerfl.config.names import ATTACKS, LOSSES, MODELS, OPTIMIZERS, RULES
 from peerfl.config.options import in_scope
+from peerfl.config.privacy import privacy_conflicts, privacy_defaults
 from peerfl.config.reading import join_names
 from peerfl.config.triggers import known_place, trigger_conflicts
 from peerfl.errors import unknown
@@ -122,6 +123,7 @@ class Config(JobOptions):
         # They stay unset, so that a Config made from this one's options gets its own.
         self._fill(job_defaults(self))
         self._fill(rule_defaults(self, is_tuned=bool(self.model_fields_set & {"lr", "optimizer"})))
+        self._fill(privacy_defaults(self))
         return self
 
     def _fill(self, defaults: dict[str, Any]) -> None:
@@ -169,7 +171,9 @@ class Config(JobOptions):
             and bool(self.peers or self.secret_file or self.insecure or self.backend == "nccl"),
             f"--rank {self.rank} is not among {self.nodes} nodes": (self.rank or 0) >= self.nodes,
         }
-        for message, holds in (conflicts | trigger_conflicts(self)).items():
+        for message, holds in (
+            conflicts | trigger_conflicts(self) | privacy_conflicts(self)
+        ).items():
             if holds:
                 raise ValueError(message)
         return self
@@ -270,6 +274,13 @@ class Config(JobOptions):
     def mixes(self) -> bool:
         """A lone member may yet be joined."""
         return self.rule != "local" and (self.nodes > 1 or bool(self.members))
+
+    def evaluates_after(self, done: int) -> bool:
+        return done % self.eval_every == 0 or done in (self.rounds, self.total_rounds)
+
+    @property
+    def reads_cells_alone(self) -> bool:
+        return bool(self.epsilon)
 
     def extends(self, other: "Config") -> bool:
         """Whether these settings train for longer, or else settle further."""

@@ -119,6 +119,18 @@ class Training(BaseModel):
     device: Literal["cpu", "cuda"] = option("cpu", "Where a node computes.", LOCAL, SCRIPT)
 
 
+class Privacy(BaseModel):
+    epsilon: float | None = option(
+        None, "This site's budget of differential privacy, for the whole run.", ge=0.1, le=50
+    )
+    delta: float | None = option(
+        None, "The δ of that budget; 1e-5, or less for over 10,000 rows.", ge=1e-10, le=0.01
+    )
+    privacy_unit: str | None = option(
+        None, "The column whose value one person's rows share.", min_length=1
+    )
+
+
 class Defence(BaseModel):
     rule: str = option(
         "sketchguard",
@@ -230,11 +242,11 @@ class Output(BaseModel):
     tensorboard: bool = option(False, "Also write metrics for TensorBoard.", LOCAL)
 
 
-GROUPS = (Run, Data, Reading, Training, Defence, Traffic, Attacks, Network, Output)
+GROUPS = (Run, Data, Reading, Training, Privacy, Defence, Traffic, Attacks, Network, Output)
 
 
 # pydantic orders fields from the last base to the first.
-class Options(Output, Network, Attacks, Traffic, Defence, Training, Reading, Data, Run):
+class Options(Output, Network, Attacks, Traffic, Defence, Privacy, Training, Reading, Data, Run):
     """All the settings, before `Config` checks them against each other."""
 
 

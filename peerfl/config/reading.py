@@ -60,6 +60,11 @@ class Reading(BaseModel):
         return value
 
     @property
+    def reads_cells_alone(self) -> bool:
+        """Whether no row may bear on how another is read."""
+        return False
+
+    @property
     def codec(self) -> str:
         """Python's name for the encoding, under which a byte order mark is no part of the text."""
         name = codecs.lookup(self.encoding or "utf-8").name

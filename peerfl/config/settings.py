@@ -156,6 +156,8 @@ def load(out: Path) -> Config:
 
 def save(config: Config, out: Path) -> None:
     defining = {key: value for key, value in _stored(config).items() if key not in OPERATIONAL}
+    if config.epsilon and config.reads_files:  # a digest would confirm a guess at a row
+        del defining["dataset"], defining["test_data"]
     Inputs.note(out, config.nodes, defining, config.resume)
     write(config, out)
 

@@ -20,7 +20,7 @@ class DataChecksum:
 
     def __init__(self, config: Config) -> None:
         self._config, self._content = config, ""
-        if config.data_dir and config.dataset in DATASETS:
+        if config.data_dir and config.dataset in DATASETS and not config.epsilon:
             corpus, digest = load_corpus(config.dataset, config.data_dir), hashlib.sha256()
             for split in (corpus.train, corpus.test):
                 for column in (split.inputs, split.targets, split.users):

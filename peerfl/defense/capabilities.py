@@ -25,6 +25,11 @@ TAKE_SHARES = (Rule, Balance, SketchGuard, PeerGuard)
 def check(rule: Rule, config: Config, has_judge: bool = True) -> None:
     if rule.needs_judge and not has_judge:
         raise InputError(f"{config.rule_option} needs score=, a model's loss on local data")
+    if config.epsilon and rule.needs_judge and not rule.holds_out_data:
+        raise InputError(
+            f"{config.rule_option} scores models on the training rows, which --epsilon does not "
+            "account for; use peerguard"
+        )
     for key, harmless in OPTIONAL.items():
         if (value := getattr(config, key)) not in harmless and key not in rule.honours:
             option = flag(key) if value is True else f"{flag(key)} {value}"

@@ -29,6 +29,7 @@ class Finding(NamedTuple):
     length: float
     effect: float  # the root mean square change in the outputs, or 0 if the judge shows none
     stretch: float  # the factor by which the step was lengthened for the score
+    is_tried: bool = True  # or else a privacy budget had nothing left for it
 
 
 class Trials:
@@ -59,11 +60,14 @@ class Trials:
         length = step.norm() / root
         stretch = min(max(least_length / length, 1.0), MOST_STRETCH) if length else 1.0
         after = self.judge.trial(step.applied_to(self.start, stretch))
+        tolerance = math.hypot(tolerance, after.error / fraction)
         score = _score(_gains(before.losses, after.losses) / fraction, tolerance)
         if before.balanced is not None and after.balanced is not None:
             balanced = _score(_gains(before.balanced, after.balanced) / fraction, tolerance)
             score += BALANCED_PART * (balanced - score)
-        return Finding(score, length, self._effect(after) / root / stretch, stretch)
+        return Finding(
+            score, length, self._effect(after) / root / stretch, stretch, after.error < math.inf
+        )
 
     def _effect(self, after: Trial) -> float:
         if after.outputs is None or self.before.outputs is None:

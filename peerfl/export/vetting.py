@@ -14,6 +14,7 @@ from peerfl.jobs import Job
 from peerfl.results.agreement import agreement_of, describe, holdings
 from peerfl.results.ending import Ending
 from peerfl.results.folder import NodeFolder
+from peerfl.results.privacy import spending_of
 from peerfl.results.summary import Summary, summarise
 from peerfl.results.tables import notes_of
 
@@ -59,10 +60,12 @@ def vet(job: Job, run: Path, node: NodeFolder, force: bool) -> dict[str, Any]:
         raise InputError(f"{run}: {'; '.join(flaws)}. To export it all the same, add --force")
     if not node.finished:
         log.warning(f"the run has not finished; this is its model of round {node.model_rounds}")
-    flawed = {"flaw": "; ".join(flaws)} if flaws else {}
-    return (
-        {"status": summary["status"]} | flawed | _holders(job.config, node, summary) | _usual(run)
-    )
+    facts: dict[str, Any] = {"status": summary["status"]}
+    if flaws:
+        facts["flaw"] = "; ".join(flaws)
+    if spent := spending_of(node):
+        facts |= spent.model_dump(include={"epsilon", "delta"})
+    return facts | _holders(job.config, node, summary) | _usual(run)
 
 
 def _usual(run: Path) -> dict[str, Any]:

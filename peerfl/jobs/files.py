@@ -33,6 +33,8 @@ class FileJob(Job):
         files = list(dict.fromkeys(file for rank in ranks for file in self.files.of_node(rank)))
         lines = [description.rows_of(each.path, len(each.rows), each.left_out) for each in files]
         lines += description.columns_of(self.schema)
+        if self.config.epsilon and self.config.schema:
+            lines.append("The schema is taken to be public, so --epsilon does not protect it.")
         for file in files:
             found = (each for each in file.disagreements if in_full or each.kind != "new")
             most = None if in_full else description.MOST_WARNINGS
@@ -40,7 +42,8 @@ class FileJob(Job):
         return lines
 
     def keep_description(self, folder: NodeFolder) -> None:
-        description.notes_on(self.schema, self.files.of_node(folder.rank)).keep(folder)
+        if not self.config.epsilon:  # its counts are exact
+            description.notes_on(self.schema, self.files.of_node(folder.rank)).keep(folder)
 
     def digest(self) -> Digest:
         return super().digest()._replace(classes=self.schema.classes, schema=self.schema.digest())

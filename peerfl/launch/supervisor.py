@@ -185,6 +185,9 @@ def _child(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
         if config.members and isinstance(error, KeyboardInterrupt):
             os._exit(_STOPPED)
         failure = error if isinstance(error, PeerflError) else PeerflError(describe_bug())
+        if config.epsilon:  # its text may quote a row, and the folder may be sent on
+            log.error(f"node {folder.rank}: {failure}")
+            failure = type(failure)("its cause was printed at the site; --epsilon stores none")
         record_failure(folder, failure)
         status = _REVOKED if isinstance(error, Revoked) else failure.exit_status
     sys.stdout.flush()

@@ -14,6 +14,7 @@ from peerfl.network.addresses import Endpoint
 from peerfl.network.transport import Transport
 from peerfl.node import machine
 from peerfl.node.alone import compare_alone
+from peerfl.node.kinds import node_kind
 from peerfl.node.session import make_session
 from peerfl.node.training import TrainingNode
 from peerfl.node.warnings import announce, announce_data, announce_limitations
@@ -35,7 +36,9 @@ def work(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
     # Linked before the data loads, so that the neighbours know a slow start from a death.
     transport, topology = connect(config, endpoint, replica, folder, store.has_no_round_left())
     try:
-        node = TrainingNode(config, rank, replica, job.shards([rank])[0], topology, store)
+        node = node_kind(config, rank)(
+            config, rank, replica, job.shards([rank])[0], topology, store
+        )
         announce_data(job, [folder], speaks)
         if speaks:
             announce_limitations(node.triggered, folder)

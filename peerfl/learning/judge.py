@@ -36,6 +36,7 @@ class Trial(NamedTuple):
     losses: Tensor  # one for each example or each batch, or just their mean
     outputs: Tensor | None = None  # given if the losses forgive a constant shift of them
     balanced: Tensor | None = None  # unshifted losses, weighted so that all classes count alike
+    error: float = 0.0  # the deviation of noise in the mean loss; infinite if nothing was tried
 
 
 class DataJudge:

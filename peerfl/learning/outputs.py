@@ -16,6 +16,8 @@ Counted = Callable[[Tensor, Tensor], Tensor]  # which targets enter a user's los
 class OutputType:
     """Outputs that only the loss understands."""
 
+    has_accuracy = False
+
     def terms(self, outputs: Any, targets: Any) -> int | None:
         """How many terms a batch's loss is the mean of, if that is not one for each example."""
         return None
@@ -37,6 +39,7 @@ class Regression(OutputType):
 class Binary(OutputType):
     """One output for each target, which says yes above a threshold."""
 
+    has_accuracy = True
     threshold: float
     counted: Counted | None = None
 
@@ -61,6 +64,7 @@ class Binary(OutputType):
 class Classes(OutputType):
     """A score for each of `count` classes, along one axis."""
 
+    has_accuracy = True
     count: int
     axis: int = 1
     one_per_example: bool = True
@@ -93,6 +97,8 @@ class Classes(OutputType):
 
 class NextToken(Classes):
     """Each position predicts the label of the next. The measure is perplexity, not accuracy."""
+
+    has_accuracy = False
 
     def terms(self, outputs: Tensor, targets: Tensor) -> int:
         return int((targets[..., 1:] != IGNORED).sum())

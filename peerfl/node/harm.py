@@ -24,6 +24,7 @@ class MixingHarm:
         self.learner, config = learner, learner.config
         self._watching = not (config.has_built_in_model or config.attackers or config.personal)
         self._watching &= not config.outer_momentum  # whose overshoot would pass for the mix's harm
+        self._watching &= not config.epsilon  # the hint leaves a mark in the run folder
         self._before, self._scale, self._streak = 0.0, 0.0, 0
 
     def before_mixing(self, round: int) -> None:

@@ -15,6 +15,7 @@ from peerfl.learning.evaluation import evaluate
 from peerfl.learning.learner import Learner
 from peerfl.learning.replica import make_replica
 from peerfl.learning.triggered import TriggeredModel
+from peerfl.node.kinds import node_kind
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
 from peerfl.results.tensorboard import require_tensorboard
@@ -32,7 +33,9 @@ def preflight(job: Job, make: Callable[[int], nn.Module] | None = None) -> Learn
     backdoor = make_backdoor(config)
     rank = config.rank or 0
     replica = make_replica(config, make(rank), config.device)
-    learner = Learner(config, rank, replica, job.shards([rank])[0])
+    learner = node_kind(config, config.nodes).learner_kind(
+        config, rank, replica, job.shards([rank])[0]
+    )
     if backdoor:
         backdoor.check(learner)
     if config.anti_backdoor:

@@ -24,6 +24,7 @@ from peerfl.topology import Topology
 
 class TrainingNode(Node):
     store: NodeStore
+    learner_kind = Learner
 
     def __init__(
         self,
@@ -35,10 +36,8 @@ class TrainingNode(Node):
         store: NodeStore,
     ) -> None:
         self.shard = shard  # whole, whatever the judge holds out
-        self.learner = Learner(config, rank, replica, shard)
-        self._samples = len(self.learner.train_data)
-        holds_out = build.make_rule(config).holds_out_data and config.mixes
-        self._data = judge = DataJudge(self.learner, self.learner.hold_out() if holds_out else None)
+        self._make_learner(config, rank, replica, shard)
+        judge = self._data
         triggered = TriggeredModel.of(self.learner) if config.anti_backdoor else None
         super().__init__(config, rank, replica, topology, judge, judge, triggered, store)
         self.backdoor = build.make_backdoor(config)  # to measure its success
@@ -46,6 +45,12 @@ class TrainingNode(Node):
             self.adversary.attack.prepare(self.learner)
         self._harm = MixingHarm(self.learner)
         self._spent = 0.0  # seconds between the last exchange and the training after it
+
+    def _make_learner(self, config: Config, rank: int, replica: Replica, shard: Shard) -> None:
+        self.learner = Learner(config, rank, replica, shard)
+        self._samples = len(self.learner.train_data)
+        holds_out = build.make_rule(config).holds_out_data and config.mixes
+        self._data = DataJudge(self.learner, self.learner.hold_out() if holds_out else None)
 
     def train(self) -> Exchange:
         """The round up to its exchange."""
@@ -63,15 +68,19 @@ class TrainingNode(Node):
 
     def finish(self, exchange: Exchange) -> None:
         """The round after its exchange."""
-        config, done, measured, begun = self.config, self.round + 1, {}, time.monotonic()
+        done, begun = self.round + 1, time.monotonic()
         self.judge.begin(done)  # which lets go of this round's samples
         with self.watch("evaluate"):
             self._harm.after_mixing(self.round)
-            if done % config.eval_every == 0 or done in (config.rounds, config.total_rounds):
-                final = self.store.folder if done == config.total_rounds else None
-                measured = evaluate(self.learner, self.round, self.backdoor, final)
+            measured = self._measure(done)
         self.commit(exchange, measured)
         self._spent = time.monotonic() - begun
+
+    def _measure(self, done: int) -> dict[str, float | None]:
+        if not self.config.evaluates_after(done):
+            return {}
+        final = self.store.folder if done == self.config.total_rounds else None
+        return evaluate(self.learner, self.round, self.backdoor, final)
 
     def state(self) -> dict[str, Tensor]:
         learnt = {f"learner/{name}": value for name, value in self.learner.state().items()}

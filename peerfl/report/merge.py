@@ -13,7 +13,7 @@ from peerfl.config.inputs import locate
 from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.errors import InputError, PeerflError
 from peerfl.report.run import write_report
-from peerfl.results import evaluation, membership, tables, warnings
+from peerfl.results import evaluation, membership, privacy, tables, warnings
 from peerfl.results.folder import NodeFolder, is_running, make_directory, still_going
 from peerfl.results.links import read_links
 from peerfl.results.summary import write_summary
@@ -22,6 +22,7 @@ from peerfl.support.files import read_text
 # Who attacks is a site's own affair, and the number of members grows.
 ROLES = ("nodes", "attack", "byzantine")
 NOTES = (
+    privacy.FILE,
     warnings.FILE,
     membership.FILE,
     tables.FILE,

@@ -13,7 +13,7 @@ from peerfl.report.history import History
 from peerfl.report.page import write_page
 from peerfl.report.quality import Quality
 from peerfl.report.understood import understood
-from peerfl.results import agreement, evaluation
+from peerfl.results import agreement, evaluation, privacy
 from peerfl.results.ending import Ending
 from peerfl.results.failures import failures
 from peerfl.results.folder import NodeFolder, attackers_are_known
@@ -72,6 +72,7 @@ def write_report(out: Path) -> Path:
         failures=failures(out),
         warnings=warnings_in(out),
         alone=alone.section(out),
+        privacy=privacy.describe(out),
     )
 
 

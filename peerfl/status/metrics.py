@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from peerfl.results.privacy import spending_of
 from peerfl.status.state import STATES, VERDICTS, Neighbour, NodeState, RunState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -20,6 +21,8 @@ HELP = {
     "accuracy": "On its held-out data.",
     "loss": "On its held-out data.",
     "metric": "Any other measure, by name.",
+    "epsilon": "The privacy that the node has spent.",
+    "epsilon_budget": "The most that it may spend.",
     "bytes_total": "Sketches, requests and models, by direction.",
     "members_file_rejected": "1 if the node's members file has a fault.",
     "members_suspended": "Members that are shut out until that is mended.",
@@ -55,6 +58,9 @@ def _of_node(run: RunState, node: NodeState) -> Iterator[Sample]:
     yield "wait_seconds", {}, node.wait_seconds
     for way in ("sent", "received"):
         yield "bytes_total", {"direction": way}, node.totals.bytes.get(way)
+    if spending := spending_of(node.tail.folder):
+        yield "epsilon", {}, spending.epsilon
+        yield "epsilon_budget", {}, spending.budget
     if kept := node.membership:
         yield "members_file_rejected", {}, int(kept.rejected)
         yield "members_suspended", {}, sum(each.suspended for each in kept.members)

@@ -48,6 +48,10 @@ def order_of(table: Table, column: Column, known: Order | None = None) -> Order 
     found = [parts for parts in map(_DAY_AND_MONTH.match, column.values) if parts]
     if not found or source.reading.date_order:
         return source.reading.date_order if found else None
+    if source.reading.reads_cells_alone:
+        if known:
+            return known
+        raise table.refusal(column, found[0].string, f"{found[0].string!r} needs a --date-order")
     if known == "ymd" and all(len(parts[4]) == 2 for parts in found):
         return known
     if not known and _may_start_with_years(found):

@@ -1,12 +1,13 @@
 """A table's cells as the numbers that a schema prescribes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from peerfl.data.files import cells
+from peerfl.data.files import cells, units
 from peerfl.data.files.categories import Vocabulary, bucket
 from peerfl.data.files.dates import dates
 from peerfl.data.files.fit import LINEAR_RANGE, Fit, of_the_target
@@ -40,7 +41,8 @@ class Features:
 class EncodedFile:
     """A file whose every cell has been checked against the schema."""
 
-    def __init__(self, table: Table, schema: Schema) -> None:
+    def __init__(self, table: Table, schema: Schema, unit: str | None = None) -> None:
+        """`unit` is the column that tells whose a row is."""
         self.path, self.target, self.left_out = table.path, schema.target, table.source.left_out
         if self.target:
             table = with_target(table, self.target.name, schema.classes)
@@ -49,10 +51,19 @@ class EncodedFile:
         self.classes = self.targets if schema.classes else None
         self.texts = table.column(schema.text).cells() if schema.text else []
         self.features = features(table, schema, columns)
+        self._units = units.of_column(table.column(unit)) if unit else None
         self.disagreements = list(columns.disagreements())
         if self.targets is not None:
             inputs = self.features.numbers, self.features.places
             self.disagreements += of_the_target(schema, *inputs, self.targets)
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """For each row, the key of its privacy unit."""
+        if self._units is not None:
+            return self._units
+        arrays = self.features.numbers, self.features.places, self.targets
+        return units.of_rows(len(self.rows), self.texts, *arrays)
 
 
 def features(table: Table, schema: Schema, fit: Fit | None = None) -> Features:

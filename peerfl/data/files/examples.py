@@ -18,6 +18,7 @@ TOKENISED_AT_ONCE = 1024
 
 class TableSamples:
     target_scaling: tuple[float, float] | None = None  # a regression's mean and std
+    units: np.ndarray | None = None  # under --epsilon, each sample's key
 
     def __init__(self, features: Features, targets: np.ndarray, rows: np.ndarray) -> None:
         self.features, self.targets, self.rows = features, targets, rows
@@ -38,10 +39,12 @@ class TextSamples:
     """
 
     target_scaling: tuple[float, float] | None = None
+    units: np.ndarray | None = None
 
     def __init__(self, tokenizer: Any, texts: Sequence[str], targets: np.ndarray | None) -> None:
         self.targets, self.padding = targets, tokenizer.pad_token_id
         self.tokens: list[np.ndarray] = []
+        self.parts: list[int] = []  # the samples that each text became
         self.segments: list[np.ndarray] = []
         # Most tokenizers put a text in segment 0, which models assume. XLNet's does not.
         has_segments = targets is not None and any(tokenizer("").get("token_type_ids", ()))
@@ -52,7 +55,8 @@ class TextSamples:
                 self.segments += (np.array(each, np.int8) for each in encoded["token_type_ids"])
             for ids in encoded["input_ids"]:
                 parts = _windows(tokenizer, ids) if targets is None else [ids or [self.padding]]
-                self.tokens += (np.array(part, np.int32) for part in parts)
+                self.tokens += (own := [np.array(part, np.int32) for part in parts])
+                self.parts.append(len(own))
         highest = max((int(each.max()) for each in self.tokens), default=0)
         if highest >= getattr(tokenizer, "embedded", math.inf):
             raise InputError(

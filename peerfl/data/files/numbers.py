@@ -67,6 +67,8 @@ def _decimal_mark(table: Table, column: Column, known: Number | None) -> str:
     if given := source.reading.decimal:
         return MARKS[given]
     proven, customary = source.notation.get(column.name), "," if source.separator == ";" else "."
+    if source.reading.reads_cells_alone:
+        return _by_custom(table, column, known)
     # A point in a file of commas is the standard, unless the schema was made from commas.
     standard = "." if source.separator == "," and not (known and known.decimal) else None
     marked = [] if proven and proven == standard else _marked(column)
@@ -94,6 +96,21 @@ def _decimal_mark(table: Table, column: Column, known: Number | None) -> str:
         doubtful[0],
         f"{doubtful[0]!r} may be thousands or decimals; give --decimal point or --decimal comma",
     )
+
+
+def _by_custom(table: Table, column: Column, known: Number | None) -> str:
+    """The separator's mark, if the schema has no other. A cell with the other mark is refused."""
+    mark = "," if table.source.separator == ";" else "."
+    if mark == "." and known and known.decimal:
+        mark = ""
+    doubtful = (
+        cell
+        for cell in _marked(column)
+        if not mark or (OTHER[mark] in cell and cells.is_ambiguous(cell))
+    )
+    if cell := next(doubtful, None):
+        raise table.refusal(column, cell, f"{cell!r} needs --decimal point or --decimal comma")
+    return mark or "."
 
 
 def _marked(column: Column) -> list[str]:

@@ -15,6 +15,7 @@ from peerfl.data.files.examples import TableSamples, TextSamples
 from peerfl.data.files.schema import Number
 from peerfl.data.files.site import SiteFiles
 from peerfl.data.samples import Samples, Shard
+from peerfl.data.units import places
 from peerfl.errors import InputError
 from peerfl.support.randomness import generator
 
@@ -33,7 +34,7 @@ def load_file_shards(files: SiteFiles, ranks: Sequence[int], tokenizer: Any = No
     @cache
     def held_out(path: Path) -> Samples:
         file = files.encoded(path)
-        return _samples(file, file.rows, tokenizer)
+        return _samples(config, file, file.rows, tokenizer)
 
     def shard(rank: int) -> Shard:
         file = files.encoded(path := for_rank(config.dataset, rank))
@@ -42,19 +43,19 @@ def load_file_shards(files: SiteFiles, ranks: Sequence[int], tokenizer: Any = No
             test = held_out(for_rank(config.test_data, rank))
         elif len(rows) < 2:
             raise InputError(
-                f"node {rank} has one row of {path}, too few to hold some out; "
+                f"node {rank} has {len(rows)} row of {path}, too few to hold some out; "
                 "give --test-data, or more rows"
             )
         else:
-            is_test = _held_out(rows, file.classes if config.stratify else None)
-            test = _samples(file, rows[is_test][: config.max_samples], tokenizer)
+            is_test = _held_out(config, file, rows)
+            test = _samples(config, file, rows[is_test][: config.max_samples], tokenizer)
             rows = rows[~is_test]
-        return _samples(file, rows[: config.max_samples], tokenizer), test
+        return _samples(config, file, rows[: config.max_samples], tokenizer), test
 
     return [shard(rank) for rank in ranks]
 
 
-def _samples(file: EncodedFile, rows: np.ndarray, tokenizer: Any) -> Samples:
+def _samples(config: Config, file: EncodedFile, rows: np.ndarray, tokenizer: Any) -> Samples:
     samples: TableSamples | TextSamples
     if file.features.width and file.targets is not None:
         samples = TableSamples(file.features, file.targets, rows)
@@ -62,24 +63,33 @@ def _samples(file: EncodedFile, rows: np.ndarray, tokenizer: Any) -> Samples:
         targets = None if file.targets is None else file.targets[rows]
         samples = TextSamples(tokenizer, [file.texts[row] for row in rows], targets)
     if not len(samples):
-        raise InputError(f"{file.path} has too little text to train and test every node")
+        raise InputError(
+            f"{file.path} has too few rows, or too little text, to train and test every node"
+        )
     if isinstance(file.target, Number):
         samples.target_scaling = file.target.mean, file.target.std
+    if config.epsilon:
+        samples.units = file.units[rows].repeat(getattr(samples, "parts", 1))
     return samples
 
 
-def _held_out(rows: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
-    """A mask of the shuffled rows, which has each class's share to within a row."""
+def _held_out(config: Config, file: EncodedFile, rows: np.ndarray) -> np.ndarray:
+    """A mask of the shuffled rows. If stratified, it has each class's share to within a row."""
+    if config.epsilon:
+        return places(file.units[rows], config.seed, "test") < 1 / HELD_OUT
     count, mask = max(1, len(rows) // HELD_OUT), np.zeros(len(rows), bool)
-    if classes is None:
+    if file.classes is None or not config.stratify:
         mask[:count] = True
         return mask
-    by_class = np.argsort(classes[rows].astype(np.int16), kind="stable")
+    by_class = np.argsort(file.classes[rows].astype(np.int16), kind="stable")
     mask[by_class[((np.arange(count) + 0.5) * len(rows) / count).astype(int)]] = True
     return mask
 
 
 def _partition(config: Config, file: EncodedFile) -> partitions.Rows:
+    if config.epsilon:
+        owners = (places(file.units, config.seed, "partition") * config.nodes).astype(int)
+        return [np.flatnonzero(owners == rank) for rank in range(config.nodes)]
     rng = generator(config.seed, "partition")
     if config.partition in (None, "iid"):
         return partitions.iid(len(file.rows), config.nodes, rng)

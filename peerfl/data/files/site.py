@@ -58,7 +58,7 @@ class SiteFiles:
             if schema.text and not self.config.resume:  # a run that has started may finish
                 check_not_nested(table, schema.text)
             with within_memory(path):
-                self._encoded[path] = EncodedFile(table, schema)
+                self._encoded[path] = EncodedFile(table, schema, self.config.privacy_unit)
             del self._tables[path], table
             pa.default_memory_pool().release_unused()
         return self._encoded[path]

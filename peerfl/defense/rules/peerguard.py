@@ -85,7 +85,8 @@ class PeerGuard(SketchGuard):
         length, radius = max(self._radii[rank], update.distance), self._limits.radius
         self.context.step_ratios[rank] = min(length / radius, MOST_STEPS) if radius else 1.0
         plausibility = self._limits.plausibility(finding, self._radii[rank])
-        passed = self.trust.add_score(rank, finding.score, plausibility, is_share)
+        score = finding.score if finding.is_tried else self.trust_in(rank)
+        passed = self.trust.add_score(rank, score, plausibility, is_share)
         if not (is_share or passed):  # distrust makes a share smaller, not rarer
             self._failures[rank] += 1
         elif passed and rank not in self.context.incomplete:

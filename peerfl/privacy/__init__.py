@@ -1,0 +1,1 @@
+"""`--epsilon`: differential privacy for all that leaves a site. It needs Opacus."""

@@ -27,6 +27,7 @@ from peerfl.protocol.codec import Codec
 from peerfl.protocol.handshake import parameters_of
 from peerfl.protocol.sliced import Sliced
 from peerfl.results.folder import NodeFolder
+from peerfl.results.signing import Signer, run_digest
 from peerfl.support import plugins
 from peerfl.support.stopwatch import Stopwatch
 from peerfl.topology import Topology
@@ -87,6 +88,12 @@ def make_handshake(config: Config, member_list: MemberList, replica: Replica) ->
     uncounted = config.model_copy(update={"nodes": 0})
     parameters = make_parameters(uncounted, replica, member_list.topology.pattern)
     return handshake.Handshake(member_list, parameters, handshake.chunk_size(config))
+
+
+def make_signer(config: Config) -> Signer:
+    """For `--members`, with the key that TLS uses too."""
+    members = MemberList(config)
+    return Signer(members.own.identity, members.key, run_digest(config))
 
 
 def connect(

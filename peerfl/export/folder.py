@@ -8,8 +8,10 @@ from typing import Any
 from peerfl.config import script, settings
 from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError, PeerflError
+from peerfl.export import card
 from peerfl.export.vetting import choose, vet
 from peerfl.jobs import Job, make_job
+from peerfl.results.audit import Audit
 from peerfl.results.folder import NodeFolder, make_directory
 
 MANIFEST = "peerfl.json"
@@ -29,7 +31,7 @@ def export(
         raise InputError(f"{to} exists and is not an empty folder; choose another --to")
     node = choose(config, run, rank)
     job = make_job(config)
-    verdict = vet(job, run, node, force)
+    verdict = vet(job, run, audit := Audit(node, config), force)
     job = job.reopened(run)
     make_directory(to.parent)
     try:
@@ -37,6 +39,7 @@ def export(
             folder = Path(scratch, "export")
             folder.mkdir()
             _write(job, node, folder, merge, verdict)
+            (folder / card.FILE).write_text(card.model_card(config, audit, verdict), "utf-8")
             folder.replace(to.resolve())
     except OSError as error:
         raise PeerflError(f"cannot write {to}: {error.strerror}") from None

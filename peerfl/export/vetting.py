@@ -12,6 +12,7 @@ from peerfl.data.files.fit import SPOILING
 from peerfl.errors import InputError
 from peerfl.jobs import Job
 from peerfl.results.agreement import agreement_of, describe, holdings
+from peerfl.results.audit import Audit
 from peerfl.results.ending import Ending
 from peerfl.results.folder import NodeFolder
 from peerfl.results.privacy import spending_of
@@ -44,9 +45,9 @@ def choose(config: Config, run: Path, rank: int | None) -> NodeFolder:
     return done[rank]
 
 
-def vet(job: Job, run: Path, node: NodeFolder, force: bool) -> dict[str, Any]:
+def vet(job: Job, run: Path, audit: Audit, force: bool) -> dict[str, Any]:
     """What the export is to record of its run. Without `force`, any flaw is refused."""
-    flaws = []
+    node, flaws = audit.folder, audit.faults[:1]
     if flaw := Ending.of(job.config, node).flaw:
         flaws.append(f"node {node.rank}'s model is not to be relied on, since {flaw}")
     try:

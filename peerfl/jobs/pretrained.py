@@ -112,7 +112,6 @@ def _save_pretrained(model: Any, folder: Path, lora: bool, merge: bool) -> None:
         (model.merge_and_unload() if merge else model).save_pretrained(folder)
         return
     model.save_pretrained(folder, save_embedding_layers=False)
-    (folder / "README.md").unlink(missing_ok=True)  # an empty form
     # transformers reads label names only from a folder that holds the base model too.
     if model.active_peft_config.task_type == "SEQ_CLS":
         model.unload().save_pretrained(folder)

@@ -25,6 +25,7 @@ from peerfl.network.member_rows import FIELDS, Row, certificate_of, field, is_re
 from peerfl.network.rejoining import check_ranks, revoked_before
 from peerfl.results.folder import NodeFolder
 from peerfl.results.membership import Listed, Membership, read_membership, write_membership
+from peerfl.results.signing import Identity
 from peerfl.support import heartbeat
 from peerfl.support.files import MAX_YAML_BYTES, parse_yaml, read_text
 from peerfl.support.text import printable
@@ -48,6 +49,10 @@ class Member:
     @property
     def fingerprint(self) -> str:
         return keys.digest(self.certificate).hex()
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.rank, self.name, self.certificate)
 
 
 def read_members(path: Path) -> list[Member]:

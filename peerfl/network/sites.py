@@ -21,6 +21,7 @@ from peerfl.network.grpc.handshake import Handshake
 from peerfl.network.mesh import Mesh
 from peerfl.network.presence import EXCHANGING, WORKING, majority, stage_of
 from peerfl.results.folder import NodeFolder
+from peerfl.results.signing import Identity
 from peerfl.support import heartbeat
 from peerfl.support.files import write_atomically
 
@@ -50,6 +51,9 @@ class Sites(Mesh):
 
     def contacts(self) -> list[int]:
         return self.member_list.contacts()
+
+    def identity(self, rank: int) -> Identity:
+        return self.member_list.members[rank].identity
 
     def starting_round(self, ours: int) -> int:
         super().starting_round(ours)

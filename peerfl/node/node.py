@@ -132,7 +132,7 @@ class Node:
     def export(self) -> None:
         """Writes the final model."""
         if self.store and not self._exported:
-            self.store.export(self.replica.state())
+            self.store.export(self.replica.state(), self.replica.personal)
 
     def resume(self, done: int) -> None:
         """Goes back to the state after `done` rounds, which the store's `progress` allows."""

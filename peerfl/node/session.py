@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from peerfl import build
 from peerfl.network.step import Step
 from peerfl.network.transport import Transport
 from peerfl.node.node import Node, resume_together
 from peerfl.protocol.catch_up import CatchUp, Staleness
 from peerfl.protocol.exchange import Exchange
+from peerfl.protocol.witness import Witness
+from peerfl.results.journal import NO_RECORDS, SignedJournal
 
 if TYPE_CHECKING:
     from peerfl.network.sites import Sites
@@ -69,9 +72,15 @@ class Session:
 
 
 class MemberSession(Session):
-    """Under `--members`, where a node that was long away catches up before its exchange."""
+    """Under `--members`, where records are signed, and a node that was long away catches up."""
 
     transport: "Sites"
+
+    def __init__(self, node: Node, transport: Transport) -> None:
+        super().__init__(node, transport)
+        self._signer = build.make_signer(node.config)
+        if node.store:
+            node.store.journal = SignedJournal(node.store.folder, self._signer)
 
     def join_at(self, done: int) -> int:
         self._catch_up = CatchUp(newcomer=done == 0)
@@ -83,7 +92,9 @@ class MemberSession(Session):
         return behind
 
     def _steps(self, exchange: Exchange) -> Iterator[Step]:
-        return chain(self._catching_up(exchange), exchange.steps())
+        previous = self.node.store.journal.head if self.node.store else NO_RECORDS
+        witness = Witness(self._signer, previous, self.transport.met, self.transport.identity)
+        return witness.steps(exchange, chain(self._catching_up(exchange), exchange.steps()))
 
     def _catching_up(self, exchange: Exchange) -> Iterator[Step]:
         catch_up, was, rank = self._catch_up, self._catch_up.staleness, self.node.rank

@@ -5,7 +5,6 @@ model moves by a small part of its travel at most, which is its distance from th
 So a liar can spoil the agreement, but cannot choose the model.
 """
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,6 +19,7 @@ from peerfl.errors import InputError
 from peerfl.learning.replica import Replica
 from peerfl.network.step import Step
 from peerfl.protocol.catch_up import loss_of
+from peerfl.protocol.digests import digest_of
 from peerfl.protocol.exchange import Exchange, once_each
 from peerfl.protocol.sender import Shown
 from peerfl.results.record import POSITION_SIZE, relative
@@ -148,16 +148,6 @@ def medoid(sketches: dict[int, Tensor]) -> int:
     points = torch.stack([sketches[j] for j in ranks]).double()
     sums = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist").sum(dim=1)
     return ranks[int((sums <= TIE * sums.min()).int().argmax())]
-
-
-def digest_of(replica: Replica) -> bytes:
-    """The SHA-256 of all that the model's file holds, but for the `--personal` tensors."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(replica.state().items()):
-        if name not in replica.personal:
-            digest.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
-            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    return digest.digest()
 
 
 def _reset_batch_counts(replica: Replica) -> None:

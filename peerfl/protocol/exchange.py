@@ -48,6 +48,7 @@ class Exchange:
         self.mixed: list[int] = []
         self.absences: dict[int, str] = {}  # why a neighbour gave no answer, if the driver knows
         self.caught_up_from: list[int] = []  # whose models took the place of ours
+        self.facts: dict[str, Any] = {}  # what the driver adds to the record
         self.copies_messages = True  # needless if the driver never overwrites what it delivered
         self._sent, self._received = Counter[int](), Counter[int]()  # bytes, by neighbour
         self._requests: dict[int, Request] = {}  # ours
@@ -253,6 +254,7 @@ class Exchange:
             "bytes_full": present * self.replica.vector.nbytes,
             "mixed": self.mixed,
             "neighbours": {str(j): entry for j, entry in entries.items()},
+            **self.facts,
         } | ({"caught_up_from": self.caught_up_from} if self.caught_up_from else {})
 
 

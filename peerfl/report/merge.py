@@ -14,6 +14,7 @@ from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.errors import InputError, PeerflError
 from peerfl.report.run import write_report
 from peerfl.results import evaluation, membership, privacy, tables, warnings
+from peerfl.results.audit import Audit, compare
 from peerfl.results.folder import NodeFolder, is_running, make_directory, still_going
 from peerfl.results.links import read_links
 from peerfl.results.summary import write_summary
@@ -28,6 +29,7 @@ NOTES = (
     tables.FILE,
     evaluation.FILE,
 )
+MOST_FAULTS = 5  # in one message
 Sites = dict[Path, Config]
 
 
@@ -38,6 +40,7 @@ def merge(outs: list[Path], to: Path) -> list[str]:
     sites = {out: settings.load(out) for out in outs}
     nodes = _nodes(sites)
     config, differences = _with_roles(sites, nodes), list(_differences(sites))
+    differences += _audit(sites, nodes)
     make_directory(to.parent)
     try:
         with tempfile.TemporaryDirectory(prefix=".peerfl-", dir=to.parent) as scratch:
@@ -90,6 +93,21 @@ def _differences(sites: Sites) -> Iterator[str]:
             break
 
 
+def _audit(sites: Sites, nodes: dict[int, NodeFolder]) -> Iterator[str]:
+    """Refuses folders that were altered, and names the members for which that cannot be told."""
+    audits = [Audit(node, sites[node.path.parent]) for node in nodes.values()]
+    compare(audits)
+    if faults := [fault for each in audits for fault in each.faults]:
+        more = "; `peerfl audit` lists more" if faults[MOST_FAULTS:] else ""
+        raise InputError("; ".join(faults[:MOST_FAULTS]) + more)
+    for each in audits:
+        if first := each.history.signed_from:
+            yield f"{each.folder.path} is signed only from round {first}"
+        elif first is None and any(config.members for config in sites.values()):
+            yield f"{each.folder.path} is unsigned"
+        yield from each.cautions
+
+
 def _schema(out: Path) -> str | None:
     return read_text(out / SCHEMA_FILE) if (out / SCHEMA_FILE).exists() else None
 
@@ -117,6 +135,9 @@ def _copy_node(node: NodeFolder, copy: NodeFolder, rounds: int) -> None:
         _copy(file, copy.path)
     if node.finished:  # or it is that of an earlier round
         _copy(node.model, copy.path)
+    if node.model_history == node.rounds:  # likewise
+        _copy(node.seal, copy.path)
+    _copy(node.certificate, copy.path)
     _copy(node.alone, copy.path)
     if done == rounds and not (copy.finished or copy.error.exists() or copy.stopped.exists()):
         copy.mark_finished()  # its site has kept the model to itself

@@ -30,6 +30,8 @@ class NodeFolder:
         self.pid = self.path / "pid"
         self.error = self.path / "error.json"
         self.links = self.path / "links.json"  # under --members: how each neighbour is reached
+        self.certificate = self.path / "certificate.pem"  # under --members: who signs
+        self.seal = self.path / "seal.json"  # and its signature of the finished run
         self.left = self.path / "left"  # under --members: it was stopped, and said goodbye
         self.stopped = self.path / "stopped"  # by Ctrl-C or SIGTERM
         self.waiting = self.path / ".waiting"  # it is resumed, and no neighbour has linked yet
@@ -105,9 +107,15 @@ class NodeFolder:
         except (OSError, ValueError, LookupError, TypeError):
             raise InputError(f"{self._reopened} is damaged; restore it") from None
 
+    @property
+    def model_history(self) -> Path:
+        """The file that has the records of the model."""
+        is_reopened = self._reopened.exists() and self._model_records.exists()
+        return self._model_records if is_reopened else self.rounds
+
     def model_records(self) -> Iterator[Record]:
         """Those of the rounds that went into the model, which an extension may have replaced."""
-        if not (self._reopened.exists() and self._model_records.exists()):
+        if self.model_history == self.rounds:
             return islice(self.records(), self.model_rounds)
         lines = self._model_records.read_bytes().splitlines()
         return (parse_record(line, i, self._model_records) for i, line in enumerate(lines))

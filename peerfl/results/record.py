@@ -55,6 +55,46 @@ class Agreement(TypedDict):
     refused: NotRequired[str]  # why it then kept its own
 
 
+class Certificate(TypedDict):
+    rank: Rank
+    fingerprint: Digest
+
+
+class Sent(TypedDict):
+    """Weights that left for a neighbour."""
+
+    to: Rank
+    step: str
+    digest: Digest  # of the bytes as they were sent
+    whole: bool  # whether the link carried all of them
+
+
+class Countersignature(TypedDict):
+    """A site's signed statement of the model that it ended with, and of its chain until then."""
+
+    rank: Rank
+    name: str
+    certificate: str  # PEM
+    model: Digest
+    previous: Digest
+    signed: Annotated[str, Field(pattern="^[0-9a-f]{128}$")]
+
+
+class Evidence(TypedDict):
+    """What a member notes of an exchange, for an audit."""
+
+    certificates: list[Certificate]  # of the round's neighbours
+    sent: list[Sent]
+    kept: Digest  # of the shared weights after the mix, as one float32 vector
+    signatures: NotRequired[list[Countersignature]]  # in the last round
+
+
+class ChainLink(TypedDict):
+    run: Digest
+    time: str
+    previous: Digest
+
+
 def relative(distance: float, travel: float) -> float:
     """A distance as a fraction of a travel, finite whatever they are."""
     if distance < FARTHEST * travel:
@@ -81,6 +121,8 @@ class Record(TypedDict):
     caught_up_from: NotRequired[list[Rank]]
     agreement: NotRequired[Agreement]
     neighbours: dict[str, Entry]  # by rank, which JSON makes a string
+    audit: NotRequired[Evidence]
+    chain: NotRequired[ChainLink]
 
 
 _RECORD = TypeAdapter(Record)

@@ -10,7 +10,8 @@ import json
 import logging
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from peerfl.errors import InputError, PeerflError
 from peerfl.results.ending import Ending
 from peerfl.results.failures import record_failure
 from peerfl.results.folder import NodeFolder, extended_run, make_directory
+from peerfl.results.journal import Journal
 from peerfl.results.record import Record
 from peerfl.results.tensorboard import TensorBoard
 from peerfl.support.files import replacing
@@ -36,12 +38,13 @@ State = dict[str, Tensor]
 class NodeStore:
     def __init__(self, config: Config, folder: NodeFolder, durable: bool = False) -> None:
         self.config, self.folder, self.durable = config, folder, durable
+        self.journal = Journal()  # a member's session puts one here that signs
         self._board = TensorBoard(folder.path) if config.tensorboard else None
         pages = (folder.path.parent / name for name in ("summary.json", "report.html"))
         self._outdated = [page for page in pages if page.exists()]  # once the records change
 
     def commit(self, record: Record, state: Callable[[], State] | None) -> None:
-        line = json.dumps(record) + "\n"
+        line = self.journal.line(record)
         done, every = record["round"] + 1, self.config.checkpoint_every
         ends = (self.config.rounds, self.config.total_rounds)
         if state and every and (done % every == 0 or done in ends):
@@ -50,7 +53,7 @@ class NodeStore:
         if self._board:
             self._board.add(record)
 
-    def export(self, state: State) -> None:
+    def export(self, state: State, personal: Collection[str] = ()) -> None:
         """An extension that went wrong leaves the earlier finished model in its place."""
         folder, metadata = self.folder, {"format": "pt", "peerfl_format": str(FORMAT)}
         earlier, replaces = folder.model_rounds, folder.model.exists() and not folder.finished
@@ -65,19 +68,26 @@ class NodeStore:
             )
             record_failure(folder, PeerflError(message))
         else:
-            self._write(folder.model, state, metadata)
+            # The seal comes first, so that no crash leaves a finished run without one.
+            with self._writing(folder.model, state, metadata) as partial:
+                _sort_metadata(partial)
+                self.journal.seal(partial, personal)
             folder.mark_exported()
         self.close()
 
     def _write(self, path: Path, state: State, metadata: dict[str, str]) -> None:
-        """Straight from the tensors' memory, with no copy of the model."""
+        with self._writing(path, state, metadata):
+            pass
+
+    @contextmanager
+    def _writing(self, path: Path, state: State, metadata: dict[str, str]) -> Iterator[Path]:
+        """Yields the written file before it takes its place. No copy of the model is made."""
         with replacing(path, self.durable) as partial:
             try:
                 safetensors.torch.save_file(state, partial, metadata)
             except safetensors.SafetensorError as error:
                 raise OSError(str(error)) from None
-            if path == self.folder.model:
-                _sort_metadata(partial)
+            yield partial
 
     def keep_patterns(self, found: State) -> None:
         self._write(self.folder.patterns, found, {"format": str(FORMAT)})
@@ -167,6 +177,7 @@ class NodeStore:
             is_extended = self.config.extends(settings.load(folder.path.parent))
             folder.reopen(done if is_extended else None)
         folder.keep_records(records)
+        self.journal.rewind()
 
 
 def _sort_metadata(path: Path) -> None:

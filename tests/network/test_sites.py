@@ -12,6 +12,7 @@ from scripts.relay import Relay
 from tests.support import scripted
 from tests.support.harness import FORKS, free_port, outcome, summary, until
 from tests.support.sites import Members
+from tests.support.tables import command
 
 NEVER = 10_000  # a timeout that would outlast the test's patience
 
@@ -42,6 +43,7 @@ def test_sites_match_the_simulation_through_a_forwarder(bench, members, edges):
         assert set(bench.finish().values()) == {0}
     simulated = peerfl.simulate(**options, nodes=4, out=bench.folder / "simulated")
     assert outcome(bench.out, 4) == outcome(simulated.out, 4)
+    assert command("audit", bench.out, "--members", members.path).count("signed by") == 4
     secret = (bench.folder / "keys/alpha.key").read_bytes().splitlines()[1]
     written = [*bench.folder.glob("log-*"), *filter(os.path.isfile, bench.out.rglob("*"))]
     assert not any(secret in path.read_bytes() for path in written)

@@ -60,6 +60,8 @@ def test_a_run_reports_and_shows_its_status(project, name):
 def test_the_members_folders_merge(project):
     command("report", *(f"runs/{name}" for name in MEMBERS), "--merge", "--to", "runs/all")
     assert summary("runs/all")["nodes_seen"] == [0, 1]
+    assert "node-1 is unsigned" in (project / "runs/all/report.html").read_text()
+    assert "2 records, unsigned" in command("audit", "runs/all")
     assert all(name in (project / "runs/all/report.html").read_text() for name in MEMBERS)
 
 
@@ -97,3 +99,9 @@ def test_the_members_link_with_their_keys_and_extend_their_run(project, bench):
     assert bench.finish() == {0: 0, 1: 0}, bench.log(0)
     for rank, name in enumerate(MEMBERS):
         assert_extended(name, [rank])
+        said = command("audit", f"runs/{name}", "--members", members)
+        assert "signed from round 2" in said
+        assert all(f"{each} (node" in said.partition("signed by")[2] for each in MEMBERS)
+    rounds = project / "runs/test-alpha/node-0/rounds.jsonl"
+    rounds.write_text(rounds.read_text().replace('"diverged": false', '"diverged": true', 1))
+    assert "before round 2 were edited" in command("audit", "runs/test-alpha", status=1)

@@ -97,8 +97,9 @@ def summary(out):
 
 def outcome(out, nodes):
     """Everything that two runs must share to be the same: models, and records but for the time."""
+    own = dict.fromkeys(["seconds", "audit", "chain", "signature"])  # only members sign
     return [
-        (weights(out, rank), [record | {"seconds": None} for record in records(out, rank)])
+        (weights(out, rank), [record | own for record in records(out, rank)])
         for rank in range(nodes)
     ]
 

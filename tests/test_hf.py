@@ -8,6 +8,7 @@ from torch import nn
 
 from tests.support.harness import FORKS, ROOT, TORCHRUN, free_port, preload, summary
 from tests.support.sites import Members
+from tests.support.tables import command
 from tests.test_peer import together
 
 preload("transformers.trainer")
@@ -81,7 +82,10 @@ def test_the_callback_works_between_sites(bench):
     members = Members(bench)
     members.plan(2, hidden=[0])
     for rank in range(2):
-        arguments = rank, members.options(rank), bench.folder
+        out = {} if rank else {"out": bench.out}  # a site that keeps no records signs too
+        arguments = rank, members.options(rank) | out, bench.folder
         bench.nodes[rank] = FORKS.Process(target=_train_as_a_member, args=arguments)
         bench.nodes[rank].start()
     assert bench.finish() == {0: 0, 1: 0}
+    said = command("audit", bench.out, "--members", members.path)
+    assert "signed by alpha (node 0), beta (node 1)" in said and "Note" not in said

@@ -54,7 +54,8 @@ def _code(value: object) -> str:
 def _settings(config: Config) -> dict[str, Any]:
     """Those that define the experiment. Of a path only the last name is kept."""
     left_out = settings.OPERATIONAL | script.unknown_settings(config)
-    values = config.resolved().model_dump(mode="json", exclude=left_out, exclude_none=True)
+    values = config.model_dump(mode="json", exclude=left_out, exclude_none=True)
+    values["model"] = config.model_name
     for key in values.keys() & MAY_BE_PATHS:
         if place := locate(values[key]):
             values[key] = place.path.name + place.symbol

@@ -212,7 +212,7 @@ class Audit:
                 self.cautions.append(f"{model} was changed after the sites had signed, and sealed")
 
     def _strangers(self, members: Members) -> Iterator[str]:
-        if not self.is_signed:
+        if not self.is_signed and (self.history.rounds or self.folder.model.exists()):
             yield f"{self.folder.path} is unsigned, so no member vouches for it"
         named = {(j, each) for j, found in self.history.fingerprints.items() for each in found}
         sites = [site for site, _ in self.signatures] + ([self.owner] if self.owner else [])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -74,6 +75,8 @@ def test_an_export_predicts_as_it_did(name):
 def test_a_run_exports_the_model_that_it_did(name):
     command("export", f"runs/{name}", "--to", "model")
     assert_predicts_as_released("model", name)
+    card = Path("model/README.md").read_text()
+    assert "the run is unsigned" in card and "`/" not in card and "hf:///" not in card
 
 
 @pytest.mark.parametrize("name", ["table", "lora"])

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from peerfl import build
 from peerfl.config import Config, settings
+from peerfl.export.card import model_card
 from peerfl.learning.replica import Replica
 from peerfl.network.members import read_members
 from peerfl.protocol.digests import digest_of
@@ -213,6 +214,13 @@ def test_a_merge_verifies_without_the_models_and_an_export_has_a_card(run, finis
     model = NodeFolder(run, 1).model
     save_file({name: 2 * value for name, value in load_file(model).items()}, model)
     assert "was replaced" in command("export", run, "--rank", 1, "--to", tmp_path / "b", status=2)
+
+
+def test_users_text_in_a_card_is_no_markup(run):
+    config = settings.load(run)
+    config = config.model_copy(update={"target": "``<b>\n# [a](b)"})
+    card = model_card(config, Audit(NodeFolder(run, 0), config), {"status": "complete"})
+    assert "\n- target: ``` ``<b>\\n# [a](b) ```\n" in card
 
 
 def test_a_crash_a_rejoining_and_an_extension_verify(tmp_path):

@@ -66,8 +66,8 @@ class Witness:
             "kept": kept,
         }
         if exchange.context.round == exchange.config.total_rounds - 1:
-            evidence["signatures"] = signatures = []
-            yield self._countersign(exchange, signatures)
+            evidence["signatures"] = []
+            yield self._countersign(exchange, evidence["signatures"])
         exchange.facts["audit"] = evidence
 
     def _note(self, step: Step, receivers: list[int]) -> None:

@@ -30,6 +30,10 @@ def model_card(config: Config, audit: Audit, verdict: dict[str, Any]) -> str:
         f"Taken from node {node.rank} after {node.model_rounds} rounds",
         f"Status of the run: {verdict['status']}",
     ]
+    spent = "none"
+    if "epsilon" in verdict:
+        spent = f"ε = {verdict['epsilon']:.3g} at δ = {verdict['delta']:.2g}"
+    facts.append(f"Differential privacy of this node's rows: {spent}. Each site chooses its own")
     if "flaw" in verdict:  # whose words may hold local paths
         facts.append("Exported with `--force`, despite a flaw that `peerfl.json` names")
     sections = {

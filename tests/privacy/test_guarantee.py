@@ -71,6 +71,7 @@ def test_a_second_accountant_confirms_each_part_and_epsilon_is_shown(job, tmp_pa
     )
     assert "ε = 2.9" in (out / "report.html").read_text()
     assert json.loads((out / "summary.json").read_text())["honest_accuracy"] > 0.6
+    assert "ε = 2.9" in (tmp_path / "model/README.md").read_text()
     state = RunState(out)
     assert f'peerfl_epsilon{{node="node 0",rank="0"}} {spent["epsilon"]}' in metrics.render(state)
 
@@ -153,6 +154,7 @@ def test_members_choose_their_own_budgets(bench, job):
     members.start(1, out=bench.folder / "plain")
     assert set(bench.finish().values()) <= {0, 3}
     assert 1.9 < ledger(bench.folder / "private")["epsilon"] <= 2
+    command("audit", bench.folder / "private", "--members", members.path)
     assert not (bench.folder / "plain/node-1/privacy.json").exists()
     records = (bench.folder / "private/node-0/rounds.jsonl").read_text().splitlines()
     assert [1] in [json.loads(line)["mixed"] for line in records]

@@ -197,7 +197,7 @@ def _closing_lines(summary: Summary, known: bool, cautions: Sequence[str] = ()) 
     if overview:
         yield from _beside_baselines(overview)
     # A user's metric may have taken the name of a figure, and is then shown too.
-    shown = overview.get("figures", {}).items()
+    shown = [*overview.get("figures", {}).items(), ("epsilon", summary["metrics"].get("epsilon"))]
     if metrics := describe_metrics(dict(m for m in summary["metrics"].items() if m not in shown)):
         yield f"{whose} {', '.join(metrics)}."
     if (success := summary["attack_success_rate"]) is not None:

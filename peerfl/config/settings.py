@@ -15,7 +15,7 @@ from peerfl.config.inputs import Inputs
 from peerfl.config.jobs import HUB, form_of
 from peerfl.config.model import CODE, Config
 from peerfl.config.names import is_graph_file
-from peerfl.config.options import in_scope
+from peerfl.config.options import Privacy, in_scope
 from peerfl.errors import InputError, unknown
 from peerfl.support import plugins
 from peerfl.support.files import read_yaml, write_atomically
@@ -142,7 +142,8 @@ def _check_unchanged(stored: Config, config: Config, out: Path, keys: Iterable[s
 
 def check_same_run(config: Config, out: Path) -> None:
     """For a node that joins others in their folder."""
-    _check_unchanged(load(out), config, out, set(SHARED) - {"nodes"} if config.members else SHARED)
+    keys = {*SHARED, *Privacy.model_fields} - ({"nodes"} if config.members else set())
+    _check_unchanged(load(out), config, out, keys)
 
 
 def load(out: Path) -> Config:

@@ -29,6 +29,7 @@ from peerfl.results.alone import is_under_way
 from peerfl.results.entry import Refused, enter
 from peerfl.results.failures import read_failure, record_failure
 from peerfl.results.folder import NodeFolder
+from peerfl.results.privacy import WITHHELD
 from peerfl.support import heartbeat, signals
 from peerfl.support.files import write_atomically
 
@@ -187,7 +188,7 @@ def _child(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
         failure = error if isinstance(error, PeerflError) else PeerflError(describe_bug())
         if config.epsilon:  # its text may quote a row, and the folder may be sent on
             log.error(f"node {folder.rank}: {failure}")
-            failure = type(failure)("its cause was printed at the site; --epsilon stores none")
+            failure = type(failure)(WITHHELD)
         record_failure(folder, failure)
         status = _REVOKED if isinstance(error, Revoked) else failure.exit_status
     sys.stdout.flush()

@@ -6,7 +6,7 @@ from peerfl.support.extras import require
 
 
 def node_kind(config: Config, rank: int) -> type[TrainingNode]:
-    """A simulated attacker has no rows to protect."""
+    """A simulated attacker trains as it likes, so its rows are not protected."""
     if not config.epsilon or rank in config.attackers:
         return TrainingNode
     require("--epsilon", "privacy", "opacus")

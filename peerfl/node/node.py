@@ -30,6 +30,7 @@ from peerfl.protocol.entries import finite_or_none
 from peerfl.protocol.exchange import Exchange
 from peerfl.protocol.sender import Sender
 from peerfl.results.folder import extended_run
+from peerfl.results.privacy import check_ledger
 from peerfl.results.record import Record, make_record
 from peerfl.results.store import NodeStore
 from peerfl.support.stopwatch import Stopwatch
@@ -52,6 +53,8 @@ class Node:
     ) -> None:
         """`replica` must still hold the initial weights. `triggered` is for `--anti-backdoor`."""
         self.config, self.rank, self.replica, self.topology = config, rank, replica, topology
+        if store:
+            check_ledger(config, store.folder)
         self.judge, self.triggered, self.store = judge, triggered, store
         self.round = 0  # the one under way, or the next
         self.rule, self.adversary = build.make_rule(config), None

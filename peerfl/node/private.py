@@ -4,6 +4,7 @@ from functools import cached_property
 
 from peerfl import build
 from peerfl.config import Config
+from peerfl.config.jobs import BUILT_IN, RANK
 from peerfl.data.samples import Shard
 from peerfl.data.units import Units, places
 from peerfl.errors import InputError
@@ -27,7 +28,13 @@ class PrivateNode(TrainingNode):
         self.learner = PrivateLearner(config, rank, replica, shard)
         self._data = judge.PrivateJudge(self.learner)  # type: ignore[assignment]
         self._keys = self.learner.keys_of(shard[0])
-        self._test_units = Units(self.learner.keys_of(shard[1]))
+        keys, is_ours = self.learner.keys_of(shard[1]), None
+        is_common = config.form is BUILT_IN or (
+            config.test_data and RANK not in str(config.test_data)
+        )
+        if is_common and config.rank is None:  # or one folder would hold a release from every node
+            is_ours = (places(keys, config.seed, "partition") * config.nodes).astype(int) == rank
+        self._test_units = Units(keys, is_ours)
 
     @cached_property
     def ledger(self) -> Ledger:

@@ -77,7 +77,8 @@ class TrainingNode(Node):
         self._spent = time.monotonic() - begun
 
     def _measure(self, done: int) -> dict[str, float | None]:
-        if not self.config.evaluates_after(done):
+        # Under --epsilon this is an attacker, whose test rows the private nodes may share.
+        if self.config.epsilon or not self.config.evaluates_after(done):
             return {}
         final = self.store.folder if done == self.config.total_rounds else None
         return evaluate(self.learner, self.round, self.backdoor, final)

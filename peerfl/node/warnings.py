@@ -76,6 +76,8 @@ def setup_warnings(config: Config, parameters: int | None = None) -> Iterator[st
     attackers = {degree: attackers[degree] for degree in sorted(attackers, reverse=True) if degree}
 
     yield from topology.warnings
+    if config.epsilon and config.attackers:
+        yield "--epsilon does not protect the rows that the attackers are given"
     yield from _about_the_graph(ever, np.flatnonzero(~lying))
     yield from islice(filter(None, map(rule.warning, attackers)), 1)
     yield from islice(_about_the_assumption(config, rule, attackers), 1)

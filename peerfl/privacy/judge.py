@@ -85,6 +85,8 @@ def _right(learner: PrivateLearner, outputs: Any, targets: Any, count: int) -> T
     kind = learner.task.output_type
     if (right := kind.correct(outputs, targets)) is None:
         return torch.full((count,), math.nan, dtype=torch.float64, device="cpu")
+    if count == 1:
+        return right.double().mean().view(1).cpu()
     if isinstance(kind, Classes) and kind.one_per_example and len(right) == count:
         return right.double().cpu()
     pairs = zip(outputs.split(1), targets.split(1), strict=True)

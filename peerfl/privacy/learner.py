@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from opacus.grad_sample import GradSampleHooks
 from torch import Tensor
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves
 
 from peerfl.config import Config
@@ -63,10 +64,7 @@ class PrivateLearner(Learner):
                         for each in self.batch(data, np.array([index]))
                     ]
                 )
-            tensors = (
-                each.cpu().flatten().contiguous() for each in leaves if isinstance(each, Tensor)
-            )
-            return b"".join(each.view(torch.uint8).numpy().tobytes() for each in tensors)
+            return b"".join(map(_bytes_of, leaves))
 
         return units.each_its_own(units.hashed(map(content, range(len(data)))))
 
@@ -146,7 +144,9 @@ class PrivateLearner(Learner):
             gradient = each.grad_sample if self._by_example else each.grad  # type: ignore[attr-defined]
             if gradient is None:
                 gradient = each.new_zeros(len(indices), each.numel())
-            found.append(gradient.to_dense().reshape(len(indices), each.numel()).float())
+            found.append(
+                gradient.to_dense().reshape(len(indices), -1).to(each.device, torch.float32)
+            )
             each.grad = None
             if self._by_example:
                 each.grad_sample = None  # type: ignore[attr-defined]
@@ -188,10 +188,11 @@ class PrivateLearner(Learner):
 
     @contextmanager
     def _without_dropout(self) -> Iterator[None]:
-        """Opacus needs the layers that have weights to train in training mode."""
-        self.module.eval()
+        """transformers also drops out by functions, so there only layers with weights train."""
         for layer in self.module.modules():
-            layer.training = any(each.requires_grad for each in layer.parameters(recurse=False))
+            has_weights = any(each.requires_grad for each in layer.parameters(recurse=False))
+            is_dropout = isinstance(layer, _DropoutNd)
+            layer.training = has_weights if self.config.pretrained else not is_dropout
         try:
             yield
         finally:
@@ -203,3 +204,15 @@ class PrivateLearner(Learner):
         with seeded(self.config, "preflight"), self._hooks(), layers.constant_buffers(self.module):
             self._gradients(self.parts_of(np.arange(FIRST_BATCH) % len(self.train_data))[0])
         self._new_optimizer()
+
+
+def _bytes_of(leaf: Any) -> bytes:
+    if isinstance(leaf, Tensor):
+        return leaf.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    if isinstance(leaf, np.ndarray | np.generic):
+        return repr(leaf.tolist()).encode()
+    if leaf is None or isinstance(leaf, str | bytes | int | float):
+        return repr(leaf).encode()
+    raise InputError(
+        f"--epsilon needs examples of tensors, numbers or text, not {type(leaf).__name__}"
+    )

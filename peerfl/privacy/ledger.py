@@ -51,6 +51,7 @@ def plan(config: Config, units: int, trials: int) -> Spending:
         delta=delta,
         budget=budget,
         unit=config.privacy_unit,
+        seed=config.seed,
         noisy_count=count,
         judging_share=share,
         mechanisms=mechanisms,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from peerfl.config import Config, settings
 from peerfl.errors import InputError
+from peerfl.results import privacy
 from peerfl.results.folder import (
     RUN_LOCK,
     NodeFolder,
@@ -75,7 +76,8 @@ def enter(config: Config, folder: NodeFolder) -> Iterator[bool]:
         try:
             yield guest
         except Refused:
-            shutil.rmtree(folder.path)
+            if not (folder.path / privacy.FILE).exists():  # what was spent stays spent
+                shutil.rmtree(folder.path)
             raise
 
 

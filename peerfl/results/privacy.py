@@ -5,11 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from peerfl.config import Config
 from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError
 from peerfl.results.folder import NodeFolder
 from peerfl.support.files import write_atomically
 
+WITHHELD = "its cause was printed at the site; --epsilon stores none"
 FILE = "privacy.json"
 Part = Literal["training", "judging", "test"]  # no unit has rows in two
 
@@ -34,6 +36,7 @@ class Spending(BaseModel):
     delta: float = Field(gt=0, lt=1)
     budget: float = Field(gt=0)
     unit: str | None  # the column that tells whose a row is; or else each row is a unit
+    seed: int  # which, with a unit's content, decides its part
     noisy_count: int = Field(ge=1)  # of the units for training and judging
     judging_share: float = Field(ge=0, lt=1)
     mechanisms: dict[str, Mechanism]
@@ -53,6 +56,20 @@ def read_spending(folder: NodeFolder) -> Spending | None:
         return None
     except (OSError, ValidationError):
         raise InputError(f"{folder.path / FILE} is damaged; restore it") from None
+
+
+def check_ledger(config: Config, folder: NodeFolder) -> None:
+    """A node that began under a budget may only go on under the same, or its ledger would lie."""
+    if not (spent := read_spending(folder)):
+        return
+    kept = spent.budget, spent.delta, spent.unit, spent.seed
+    given = config.epsilon, config.delta or spent.delta, config.privacy_unit, config.seed
+    if kept != given or not config.resume:
+        unit = f" --privacy-unit {spent.unit}" if spent.unit else ""
+        raise InputError(
+            f"{folder.path} has spent of --epsilon {spent.budget:g}{unit} under --seed "
+            f"{spent.seed}; --resume with those, or choose another --out, which is a further budget"
+        )
 
 
 def spending_of(folder: NodeFolder) -> Spending | None:

@@ -46,7 +46,10 @@ def serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        print(json.dumps(_attempt(**json.loads(jobs.get()))), file=replies, flush=True)
+        job = json.loads(jobs.get())
+        if (error := _attempt(**job)) and job["options"].get("epsilon"):
+            error = "see its log.txt; under --epsilon the results hold no error's text"
+        print(json.dumps(error), file=replies, flush=True)
 
 
 def _attempt(mode: str, options: dict[str, Any]) -> str | None:

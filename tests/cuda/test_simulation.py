@@ -203,3 +203,8 @@ def test_a_model_whose_batches_are_split_for_padding(tmp_path, family):
 def test_a_trained_head_is_kept(tmp_path, target, labels):
     head = {"head": "ForSequenceClassification", "id2label": dict(enumerate(labels))}
     compare_texts(tmp_path, checkpoints.checkpoint(tmp_path / "base", **head), target=target)
+
+
+def test_private_training_and_judging(tmp_path):
+    run = simulate(tmp_path, "cuda", epsilon=20, nodes=2, rounds=1, settle=0, rule="peerguard")
+    assert 0 < run.records(0)[0]["metrics"]["epsilon"] <= 20 and run.records(0)[0]["loss"] > 0

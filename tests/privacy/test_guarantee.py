@@ -58,7 +58,7 @@ def confirmed(spent):
 
 def test_a_second_accountant_confirms_each_part_and_epsilon_is_shown(job, tmp_path, repeatable):
     out = tmp_path / "run"
-    said = command("simulate", *harness.flags(**job), "--out", out)
+    said = command("simulate", *harness.flags(**job | {"rounds": 8}), "--out", out)
     spent = ledger(out)
     assert all(2.85 < each <= spent["epsilon"] + 0.005 for each in confirmed(spent))
     assert spent["epsilon"] <= 3 and spent["delta"] == 1e-5
@@ -70,7 +70,7 @@ def test_a_second_accountant_confirms_each_part_and_epsilon_is_shown(job, tmp_pa
         and "epsilon 2.9" in command("status", out)
     )
     assert "ε = 2.9" in (out / "report.html").read_text()
-    assert json.loads((out / "summary.json").read_text())["honest_accuracy"] > 0.6
+    assert json.loads((out / "summary.json").read_text())["honest_accuracy"] > 0.65
     assert "ε = 2.9" in (tmp_path / "model/README.md").read_text()
     state = RunState(out)
     assert f'peerfl_epsilon{{node="node 0",rank="0"}} {spent["epsilon"]}' in metrics.render(state)
@@ -103,6 +103,9 @@ def test_the_ledger_is_on_the_disk_before_the_rows_are_read(job, tmp_path, monke
         peerfl.simulate(**job, out=tmp_path / "run")
     training = ledger(tmp_path / "run")["mechanisms"]["training"]
     assert 3 * training["steps"] == training["planned_steps"] > 0
+    for other in ({"epsilon": None}, {"epsilon": 1}, {"seed": 1}, {}):
+        with pytest.raises(peerfl.InputError, match=r"has spent of --epsilon 3|--resume"):
+            peerfl.simulate(**job | other, out=tmp_path / "run")
 
 
 def contents(out):

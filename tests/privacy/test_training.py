@@ -1,5 +1,6 @@
 """One unit changes a step by the clip at most, and the noise is as large as the ledger says."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -53,11 +54,11 @@ def clipped_one_by_one(model, losses):
     return total
 
 
-class Centred(nn.Linear):
-    """It mixes the examples of a batch."""
+class Centred(nn.Module):
+    """It mixes the examples of a batch, in training only."""
 
     def forward(self, inputs):
-        return super().forward(inputs - 0.5 * inputs.mean(dim=0))
+        return inputs - 0.5 * self.training * inputs.mean(dim=0)
 
 
 class Recurrent(nn.LSTM):
@@ -69,7 +70,7 @@ class Recurrent(nn.LSTM):
     ("make", "is_batched"),
     [
         (lambda: nn.Sequential(nn.Linear(6, 5), nn.ReLU(True), nn.Linear(5, 3)), True),
-        (lambda: Centred(6, 3), False),
+        (lambda: nn.Sequential(Centred(), nn.Linear(6, 3)), False),
         (lambda: nn.Sequential(Recurrent(3, 3)), True),
     ],
 )
@@ -137,6 +138,29 @@ def test_removing_a_unit_moves_no_other_row_across_a_split(job, unit):
     assert sum(map(len, whole)) - sum(map(len, less)) == gone
     assert sum(ours != theirs for ours, theirs in zip(whole, less, strict=True)) == 1
     assert sum(len(set(each)) for each in whole) == 300 // gone
+
+
+def test_no_row_bears_on_how_another_is_read(job):
+    def keys(extra):
+        rows = "".join(f"{20 + i}, Oslo,low\n" for i in range(60))
+        Path(job["dataset"]).write_text(f"age,city,risk\n{rows}{extra}")
+        files = make_job(peerfl.Config(**job)).files
+        return files.encoded(Path(job["dataset"])).units[:60].tolist()
+
+    assert keys("") == keys('9,"two\nlines",low\n')
+    for extra, message in [("Total,,\n", "totals or notes"), ('"1,200",Oslo,low\n', "--decimal")]:
+        with pytest.raises(peerfl.InputError, match=message):
+            keys(extra)
+
+
+class Squeezed(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs).squeeze()
+
+
+def test_a_model_that_squeezes_its_one_output_is_tested_too(tmp_path):
+    job = {"model": lambda: Squeezed(16, 1), "dataset": plug("two_blobs"), "nodes": 1, "rounds": 1}
+    assert simulate(tmp_path, **job, epsilon=20).records(0)[0]["accuracy"] is not None
 
 
 class Counting(nn.Linear):

@@ -72,7 +72,8 @@ class _Parser:
 
     def _regular(self, block: str) -> list[pa.ChunkedArray] | None:
         quotes = '"' in block and (self.separator == "\t" or f'{self.separator} "' in block)
-        if self.is_spaced or quotes:
+        # The two differ in small ways, and one row would decide for its whole block.
+        if self.is_spaced or quotes or self.source.reading.reads_cells_alone:
             return None
         data, names = block.encode(), list(map(str, range(self.width)))
         try:
@@ -102,6 +103,7 @@ class _Parser:
         lines, rows = list(io.StringIO(block, newline="")), []
         # Between tabs a quote is often plain text, so lines that are whole rows are taken as such.
         is_plain = self.separator == "\t" and all(map(self._is_row, filter(str.strip, lines)))
+        is_plain &= not self.source.reading.reads_cells_alone
         try:
             for cells in map(self._split, lines) if is_plain else self._records(lines):
                 self.row += 1

@@ -6,6 +6,7 @@ from contextlib import suppress
 from peerfl.data.files import cells
 from peerfl.data.files.table import Table
 
+FOOTER = "of totals or notes"
 MOST = 10  # rows of a footer
 TAIL = 50  # rows at the end, which show what data looks like here
 _TOTAL = re.compile(
@@ -22,7 +23,7 @@ def without_footer(table: Table) -> Table:
         is_apart = tail.rows[at] > tail.rows[at - 1] + 1
         is_total = _is_total(row, above, is_apart) and all(_is_new(r, above) for r in below)
         if is_total or (all(map(_is_alone, rows[at:])) and _is_note(row[0], above, is_apart)):
-            table.source.left_out["of totals or notes"] += len(rows) - at
+            table.source.left_out[FOOTER] += len(rows) - at
             return table.slice(0, len(table) - (len(rows) - at))
     return table
 

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from peerfl.config.reading import split_names
 from peerfl.data.files import cells
 from peerfl.data.files.cells import key
-from peerfl.data.files.formats.footer import TAIL, without_footer
+from peerfl.data.files.formats.footer import FOOTER, TAIL, without_footer
 from peerfl.data.files.table import Source, Table, check_names
 from peerfl.errors import InputError, unknown
 
+UNITS = "of units"
 HEAD = 30  # rows, within which the header is sought
 
 
@@ -84,7 +85,14 @@ def data_rows(batches: Iterable[Table]) -> Iterator[Table]:
         while sum(map(len, held[1:])) >= TAIL:
             yield held.pop(0)
     if held:
-        yield without_footer(Table.joined(held))
+        last = without_footer(Table.joined(held))
+        source = last.source
+        if source.reading.reads_cells_alone and source.left_out.keys() & {UNITS, FOOTER}:
+            raise InputError(
+                f"{source.path} seems to have a row of units, totals or notes, which under "
+                "--epsilon other rows may not decide; remove it"
+            )
+        yield last
 
 
 def _without_blanks(table: Table) -> Table:
@@ -122,5 +130,5 @@ def _without_units(table: Table) -> Table:
     are_dashes = len(head) > 0 and set(first) - {""} == {"-"}
     if not (are_dashes or units > 1 or units == measured == 1):
         return table
-    table.source.left_out["of units"] += 1
+    table.source.left_out[UNITS] += 1
     return table.slice(1)

@@ -9,6 +9,7 @@ import yaml
 from peerfl.config import Config, script, settings
 from peerfl.config.inputs import locate
 from peerfl.config.model import CODE
+from peerfl.results import privacy
 from peerfl.results.audit import Audit
 from peerfl.results.evaluation import LABELS, describe_figure, evaluation_of, flaws
 from peerfl.results.folder import NodeFolder
@@ -30,9 +31,7 @@ def model_card(config: Config, audit: Audit, verdict: dict[str, Any]) -> str:
         f"Taken from node {node.rank} after {node.model_rounds} rounds",
         f"Status of the run: {verdict['status']}",
     ]
-    spent = "none"
-    if "epsilon" in verdict:
-        spent = f"ε = {verdict['epsilon']:.3g} at δ = {verdict['delta']:.2g}"
+    spent = _spent(audit, verdict)
     facts.append(f"Differential privacy of this node's rows: {spent}. Each site chooses its own")
     if "flaw" in verdict:  # whose words may hold local paths
         facts.append("Exported with `--force`, despite a flaw that `peerfl.json` names")
@@ -46,6 +45,15 @@ def model_card(config: Config, audit: Audit, verdict: dict[str, Any]) -> str:
     for title, items in sections.items():
         parts.append(f"{title}\n\n" + "".join(f"- {item}\n" for item in items))
     return "\n".join(parts)
+
+
+def _spent(audit: Audit, verdict: dict[str, Any]) -> str:
+    if "epsilon" not in verdict:
+        has_ledger = privacy.FILE in audit.absent or (audit.folder.path / privacy.FILE).exists()
+        return f"not known, as `{privacy.FILE}` is missing or damaged" if has_ledger else "none"
+    spent = f"ε = {verdict['epsilon']:.3g} at δ = {verdict['delta']:.2g}"
+    is_open = audit.is_signed and not audit.is_sealed
+    return f"{spent}, by a ledger that no seal covers" if is_open else spent
 
 
 def _code(value: object) -> str:

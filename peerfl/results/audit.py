@@ -37,11 +37,13 @@ class History:
         self.bytes_sent = Counter[int]()
         self.models_sent: dict[int, list[tuple[int, Sent]]] = defaultdict(list)  # with the round
         self.fingerprints: dict[int, set[str]] = defaultdict(set)
+        self.has_open_line = False  # the last, which may still be under way
         self._rounds: list[int] = []  # by line
         if path.is_file():
             with path.open("rb") as file:
                 for line in file:
-                    if line.endswith(b"\n"):  # a last one may still be under way
+                    self.has_open_line = not line.endswith(b"\n")
+                    if not self.has_open_line:
                         self._read(line)
         self.faults += self._misplaced()
 
@@ -147,7 +149,10 @@ class Audit:
         if folder.model_history != folder.rounds:
             final = History(folder.model_history, self.owner)
             self.faults += final.faults
-            self.cautions.append(f"{folder.path} was resumed, and its model is the earlier one")
+            self.cautions.append(
+                f"{folder.path} was resumed, and its model is the earlier one. Until it finishes, "
+                f"the end of its records, config.yaml, {' and '.join(SEALED)} are not checked"
+            )
         if not self.owner and (self.is_signed or folder.seal.exists()):
             self.faults.append(f"{folder.certificate} is missing or damaged")
         elif self.owner and not (self.is_signed or folder.seal.exists()):
@@ -174,7 +179,9 @@ class Audit:
     def _check_seal(self, final: History, run: str) -> None:
         folder = self.folder
         if not folder.seal.exists():
-            if final.signed_from is not None and folder.model.exists():
+            # Only a run that began unsigned can have a model from before there were seals.
+            was_signed = final.signed_from is not None or self.history.signed_from == 0
+            if was_signed and folder.model.exists():
                 self.faults.append(f"{folder.seal} is missing, though the run has its model")
             elif self.is_signed:
                 self.cautions.append(
@@ -186,6 +193,12 @@ class Audit:
         if not (seal := _parse_seal(_read(folder.seal), self.owner)):
             self.faults.append(f"{folder.seal} was edited, or is not this site's")
             return
+        if final.chain.head != seal.previous == self.history.chain.head:
+            self.faults.append(
+                f"{folder.seal} is not that of {final.path.name}. If the node stopped while it "
+                "was storing its model, --resume completes it"
+            )
+            return
         self.is_sealed = final is self.history
         if self.is_sealed and seal.run != run:
             self.faults.append(f"{folder.seal} is of another run than the config.yaml here")
@@ -195,6 +208,12 @@ class Audit:
             self.faults.append(_dropped(final.path, final.rounds, seal.rounds))
         elif not final.faults and final.chain.head != seal.previous:
             self.faults.append(f"{final.path} does not end with the record that was sealed")
+        elif final.has_open_line:
+            self.faults.append(f"{final.path} goes on after the record that was sealed")
+        elif not final.faults and (rounds := folder.model_rounds) != seal.rounds:
+            self.faults.append(
+                f"{folder.path} gives the model {rounds} rounds, but {seal.rounds} were sealed"
+            )
         self._check_files(seal)
 
     def _check_files(self, seal: Seal) -> None:

@@ -27,6 +27,8 @@ def model_digest(path: Path, personal: Collection[str]) -> str | None:
                 kind, shape = TORCH_TYPES[header[name]["dtype"]], tuple(header[name]["shape"])
                 digest.update(f"({name!r}, torch.{kind}, {shape})".encode())
                 begin, end = header[name]["data_offsets"]
+                if not 0 <= begin <= end <= path.stat().st_size:
+                    return None
                 file.seek(start + begin)
                 while block := file.read(max(0, min(BLOCK, start + end - file.tell()))):
                     digest.update(block)

@@ -126,6 +126,7 @@ ALTERATIONS = {
     "round 13 has lost its signature": lambda x: [*x[:-1], stripped(x[-1])],
     "before round 1 were edited, or lost": lambda x: [stripped(x[0]), *x[1:]],
     "has lost its signatures, which the seal": lambda x: map(stripped, x),
+    "goes on after the record that was sealed": lambda x: [*x, stripped(x[-1]).strip()],
 }
 
 
@@ -148,6 +149,47 @@ def test_an_altered_record_is_named_by_the_audit_and_the_merge(run, words):
 def test_a_replaced_file_is_named(run, name, words):
     (run / "node-0" / name).write_bytes(b"\xff" * 20)
     assert words in command("audit", run, status=1)
+
+
+def test_a_folder_that_only_claims_to_be_resumed_hides_no_alteration(run):
+    (folder := NodeFolder(run, 0)).reopen()
+    assert "privacy.json are not checked" in command("audit", run)
+    (folder.path / "reopened.json").write_text('{"rounds": 3}')
+    assert "gives the model 3 rounds, but 14" in command("audit", run, status=1)
+    folder.seal.unlink()
+    folder.model_history.write_text("")
+    assert "seal.json is missing" in command("audit", run, status=1)
+
+
+def test_an_extension_that_stopped_while_it_was_sealed_is_told_to_resume(run):
+    (folder := NodeFolder(run, 0)).reopen()
+    folder.model_history.write_bytes(b"".join(list(folder.lines())[:5]))
+    said = command("audit", run, status=1)
+    assert "--resume completes it" in said and "dropped" not in said
+
+
+def test_a_model_with_impossible_offsets_is_a_finding(run):
+    tensor = {"dtype": "F32", "shape": [], "data_offsets": [-999, 0]}
+    header = json.dumps({"w": tensor}).encode()
+    NodeFolder(run, 0).model.write_bytes(len(header).to_bytes(8, "little") + header)
+    assert "was replaced" in command("audit", run, status=1)
+
+
+def test_a_card_claims_no_more_of_privacy_than_the_folder_shows(run, finished):
+    folder, config = NodeFolder(run, 0), settings.load(run)
+
+    def card(**spent):
+        return model_card(config, Audit(folder, config), {"status": "complete"} | spent)
+
+    assert "rows: none." in card()
+    (ledger := folder.path / "privacy.json").write_text("{}")
+    signer = build.make_signer(config.replace(**finished.federation.options(0)))
+    SignedJournal(folder, signer).seal(folder.model, ())
+    assert "ε = 1 at δ = 0.1." in card(epsilon=1, delta=0.1)
+    ledger.unlink()
+    assert "rows: not known" in card()
+    folder.reopen()
+    assert "δ = 0.1, by a ledger that no seal covers" in card(epsilon=1, delta=0.1)
 
 
 def test_stripping_shows_in_a_missing_seal_a_neighbours_folder_or_the_members_file(run, finished):

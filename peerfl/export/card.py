@@ -18,6 +18,8 @@ from peerfl.support.text import printable
 
 FILE = "README.md"
 MAY_BE_PATHS = (*settings.PATHS, *CODE, "topology")
+# A merged folder has the first site's settings, so only the node's own ledger speaks of privacy.
+BUDGET = {"epsilon", "delta"}
 
 
 def model_card(config: Config, audit: Audit, verdict: dict[str, Any]) -> str:
@@ -65,7 +67,7 @@ def _code(value: object) -> str:
 
 def _settings(config: Config) -> dict[str, Any]:
     """Those that define the experiment. Of a path only the last name is kept."""
-    left_out = settings.OPERATIONAL | script.unknown_settings(config)
+    left_out = settings.OPERATIONAL | script.unknown_settings(config) | BUDGET
     values = config.model_dump(mode="json", exclude=left_out, exclude_none=True)
     values["model"] = config.model_name
     for key in values.keys() & MAY_BE_PATHS:

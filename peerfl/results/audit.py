@@ -201,7 +201,10 @@ class Audit:
             return
         self.is_sealed = final is self.history
         if self.is_sealed and seal.run != run:
-            self.faults.append(f"{folder.seal} is of another run than the config.yaml here")
+            self.faults.append(
+                f"{folder.seal} is of another run than the config.yaml here; "
+                "if a resume changed --run-id, put the earlier one back in that file"
+            )
         if final.chain.length and final.signed_from is None:
             self.faults.append(f"{final.path} has lost its signatures, which the seal attests")
         elif final.rounds < seal.rounds:

@@ -181,9 +181,10 @@ def test_a_card_claims_no_more_of_privacy_than_the_folder_shows(run, finished):
     def card(**spent):
         return model_card(config, Audit(folder, config), {"status": "complete"} | spent)
 
-    assert "rows: none." in card()
-    (ledger := folder.path / "privacy.json").write_text("{}")
     signer = build.make_signer(config.replace(**finished.federation.options(0)))
+    config = config.model_copy(update={"epsilon": 3.0})  # another site's, as after a merge
+    assert "rows: none." in card() and "epsilon" not in card()
+    (ledger := folder.path / "privacy.json").write_text("{}")
     SignedJournal(folder, signer).seal(folder.model, ())
     assert "ε = 1 at δ = 0.1." in card(epsilon=1, delta=0.1)
     ledger.unlink()
@@ -236,7 +237,8 @@ def test_a_signature_holds_for_one_purpose_run_and_rank(finished, run):
         "record", signer.run, b"text", signature
     )
     settings.write(settings.load(run).replace(run_id="other"), run)
-    assert "of another run" in command("audit", run, status=1)
+    said = command("audit", run, status=1)
+    assert "of another run" in said and "--run-id" in said
 
 
 def test_a_merge_verifies_without_the_models_and_an_export_has_a_card(run, finished, tmp_path):

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -59,19 +58,22 @@ def measure(setup: Setup) -> Result:
 
 
 def _costs(folder: Path, rows: int, columns: int, turns: int) -> dict[str, Cost]:
-    """The medians. A model for `predict` is exported from the first run."""
+    """The least of the turns, since page faults can triple a short process's time.
+
+    A model for `predict` is exported from the first run.
+    """
     folder.mkdir()
     table, model = _write(folder / "rows.csv", rows, columns), folder / "model"
     costs: dict[str, list[Cost]] = {"bare": [], "schema": [], "start": [], "predict": []}
     for turn in range(turns):
         job = (*PEERFL, "simulate", f"--dataset={table}", "--target=y", *START)
-        costs["bare"].append(_cost(*BARE, table))
+        costs["bare"] += (_cost(*BARE, table) for _ in range(turns))
         costs["schema"].append(_cost(*PEERFL, "schema", table, "--target=y"))
         costs["start"].append(_start(*job, out=folder / str(turn)))
         if not turn:
             _cost(*PEERFL, "export", folder / "0", "--to", model)
         costs["predict"].append(_cost(*PEERFL, "predict", model, table, "--to", folder / "to.csv"))
-    return {name: Cost(*map(median, zip(*each, strict=True))) for name, each in costs.items()}
+    return {name: Cost(*map(min, zip(*each, strict=True))) for name, each in costs.items()}
 
 
 def _write(path: Path, rows: int, columns: int) -> Path:

@@ -53,7 +53,7 @@ def _spent(audit: Audit, verdict: dict[str, Any]) -> str:
     if "epsilon" not in verdict:
         has_ledger = privacy.FILE in audit.absent or (audit.folder.path / privacy.FILE).exists()
         return f"not known, as `{privacy.FILE}` is missing or damaged" if has_ledger else "none"
-    spent = f"ε = {verdict['epsilon']:.3g} at δ = {verdict['delta']:.2g}"
+    spent = f"ε = {verdict['epsilon']:.4g} at δ = {verdict['delta']:.2g}"
     is_open = audit.is_signed and not audit.is_sealed
     return f"{spent}, by a ledger that no seal covers" if is_open else spent
 

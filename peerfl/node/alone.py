@@ -79,6 +79,7 @@ def _compare_all(
         who = f"node {nodes[0].rank}: " if len(nodes) == 1 else ""
         log.warning(f"{who}training alone to compare, for about {total:.0f} s; Ctrl-C skips it")
     for node, note in zip(nodes, notes, strict=True):
+        node.retire()  # or a second model would raise the peak
         _compare(node, _make_learner(node, job, make), note, stopped).save(node.store.folder)
 
 

@@ -137,6 +137,10 @@ class Node:
         if self.store and not self._exported:
             self.store.export(self.replica.state(), self.replica.personal)
 
+    def retire(self) -> None:
+        """Frees the copies of the model that only rounds need. None can follow."""
+        del self.snapshot, self._checks, self.rule
+
     def resume(self, done: int) -> None:
         """Goes back to the state after `done` rounds, which the store's `progress` allows."""
         assert self.store

@@ -45,7 +45,7 @@ class Spending(BaseModel):
         write_atomically(folder.path / FILE, self.model_dump_json(indent=2) + "\n", durable=True)
 
     def __str__(self) -> str:
-        return f"ε = {self.epsilon:.3g} of {self.budget:g} at δ = {self.delta:.2g}"
+        return f"ε = {self.epsilon:.4g} of {self.budget:g} at δ = {self.delta:.2g}"
 
 
 def read_spending(folder: NodeFolder) -> Spending | None:

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from peerfl.data.files.encoding import Features
 from peerfl.errors import InputError
+
+if TYPE_CHECKING:  # or every node would load pyarrow
+    from peerfl.data.files.encoding import Features
 
 IGNORED = -100  # the label of padding, as in torch and transformers
 TOKENISED_AT_ONCE = 1024
@@ -20,7 +22,7 @@ class TableSamples:
     target_scaling: tuple[float, float] | None = None  # a regression's mean and std
     units: np.ndarray | None = None  # under --epsilon, each sample's key
 
-    def __init__(self, features: Features, targets: np.ndarray, rows: np.ndarray) -> None:
+    def __init__(self, features: "Features", targets: np.ndarray, rows: np.ndarray) -> None:
         self.features, self.targets, self.rows = features, targets, rows
 
     def __len__(self) -> int:

@@ -51,7 +51,7 @@ class Config(JobOptions):
 
     @field_validator(
         *("init", "schedule", "radius", "weigh", "verify", "fallback", "wire_dtype"),
-        *("trigger", "device", "backend"),
+        *("trigger", "device", "backend", "precision"),
         mode="before",
     )
     @classmethod
@@ -286,6 +286,11 @@ class Config(JobOptions):
         """Whether these settings train for longer, or else settle further."""
         ours, theirs = ((c.rounds, c.settling_rounds, c.adopts_one_model) for c in (self, other))
         return ours > theirs
+
+    @property
+    def step_size(self) -> int:
+        """The samples in one step of the optimizer."""
+        return self.batch_size * self.gradient_accumulation
 
     @property
     def counts_epochs(self) -> bool:

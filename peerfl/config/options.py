@@ -59,7 +59,9 @@ class Data(BaseModel):
     target: str | None = option(None, "The column to predict.", min_length=1)
     text: str | None = option(None, "The column that a Hugging Face model reads.", min_length=1)
     classes: str | None = option(None, "The labels, as A,B,C, where a site may lack some.", LIST)
-    max_length: int | None = option(None, "Most tokens in an example; 256 by default.", ge=2)
+    max_length: int | None = option(
+        None, "Most tokens in an example; 256, or 1,024 in a conversation.", ge=2
+    )
     # LOCAL, since a resume compares its content instead.
     schema: Path | None = option(
         None, "The columns and scaling that sites share, from `peerfl schema`.", LOCAL, PATH
@@ -80,7 +82,14 @@ class Training(BaseModel):
     round_seconds: float | None = option(
         None, "Seconds of work in a round, in place of epochs.", gt=0
     )
-    batch_size: int = option(32, "Samples in a step; 16 for hf://.", ge=1, le=10**12)
+    batch_size: int = option(32, "Samples in a batch; 16 for hf://.", ge=1, le=10**12)
+    gradient_accumulation: int = option(1, "Batches in a step.", ge=1, le=10**6)
+    gradient_checkpointing: bool = option(
+        False, "Save memory by computing a Hugging Face model's activations twice.", LOCAL
+    )
+    precision: Literal["fp32", "bf16"] = option(
+        "fp32", "bf16 computes and keeps frozen weights in 16 bits.", HANDSHAKE
+    )
     optimizer: str = option("sgd", "The optimizer; adamw for files and hf://.", CODE)
     lr: float = option(0.03, "Learning rate; lower for files and hf://.", gt=0)
     momentum: float = option(0.9, "Momentum of sgd.", ge=0, lt=1)
@@ -89,6 +98,7 @@ class Training(BaseModel):
     schedule: Literal["constant", "linear", "cosine"] = option(
         "constant", "How the learning rate decays."
     )
+    warmup: float = option(0.0, "Share of the rounds over which the rate rises from 0.", ge=0, lt=1)
     logit_adjustment: bool = option(
         False, "Train for equal classes, whatever a site's shares; on where they are known to be."
     )

@@ -17,7 +17,8 @@ from peerfl.jobs.base import Digest, Job
 from peerfl.jobs.weights import load_weights, read_weights
 from peerfl.learning import heads
 from peerfl.learning.checkpoints import load_tokenizer
-from peerfl.learning.pretrained import load_classifier, load_language_model
+from peerfl.learning.language import load_language_model
+from peerfl.learning.pretrained import load_classifier
 from peerfl.results.folder import NodeFolder
 
 log = logging.getLogger("peerfl")
@@ -62,13 +63,27 @@ class PretrainedJob(Job):
         return type(self)(pinned(config.replace(model=model, resume=True)))
 
     def export(self, node: NodeFolder, folder: Path, merge: bool) -> str:
-        weights, model = read_weights(node.model), self.model(node.rank)
-        load_weights(model, weights, node.model)
+        model: Any = self.model(node.rank)
+        load_weights(model, read_weights(node.model), node.model)
+        self.export_preprocessing(model, folder)
+        if merge or not self.config.lora:
+            (model.merge_and_unload() if merge else model).save_pretrained(folder)
+        else:
+            has_base = self.exports_base(model)
+            model.save_pretrained(folder, save_embedding_layers=False)
+            if has_base:
+                model.unload().save_pretrained(folder)
+        return self.config.model_name
+
+    def export_preprocessing(self, model: Any, folder: Path) -> None:
+        """Writes what turns raw inputs into the model's, and makes the model agree with it."""
         if self.schema:
             _in_own_units(model, self.schema).save(folder / SCHEMA_FILE)
         _save_tokenizer(load_tokenizer(self.base, self.config.max_length), model, folder)
-        _save_pretrained(model, folder, bool(self.config.lora), merge)
-        return self.config.model_name
+
+    def exports_base(self, model: Any) -> bool:
+        """transformers reads an adapter's labels only from a folder that holds the base too."""
+        return not model.can_generate()
 
 
 def _in_own_units(model: Any, schema: Schema) -> Schema:
@@ -105,13 +120,3 @@ def _save_tokenizer(tokenizer: Any, model: Any, folder: Path) -> None:
         # Only what is among `init_kwargs` is saved.
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = model.batching.side
     tokenizer.save_pretrained(folder)
-
-
-def _save_pretrained(model: Any, folder: Path, lora: bool, merge: bool) -> None:
-    if merge or not lora:
-        (model.merge_and_unload() if merge else model).save_pretrained(folder)
-        return
-    model.save_pretrained(folder, save_embedding_layers=False)
-    # transformers reads label names only from a folder that holds the base model too.
-    if model.active_peft_config.task_type == "SEQ_CLS":
-        model.unload().save_pretrained(folder)

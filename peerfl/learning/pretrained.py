@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
 
 from peerfl.config.hub import Source
 from peerfl.config.jobs import HUB
 from peerfl.data.files.schema import Number
 from peerfl.errors import InputError
 from peerfl.learning import heads
-from peerfl.learning.batching import Batching, differs, harmless_side
+from peerfl.learning.batching import Batching, harmless_side
 from peerfl.learning.checkpoints import (
     SAMPLE,
     agree_on_padding,
@@ -26,19 +25,6 @@ from peerfl.learning.checkpoints import (
 PROBE_LENGTH = 8  # tokens
 # Their kernels read the weights of `out_proj` directly, so peft refuses an adapter there.
 MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
-
-
-def load_language_model(name: str, lora: int | None = None) -> Any:
-    settings = load_settings(name)
-    with hugging_face(name) as transformers:
-        masked = type(settings) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        refusal = InputError(f"{HUB}{name} is not a causal language model; give it a --target")
-        if (masked and not getattr(settings, "is_decoder", False)) or settings.is_encoder_decoder:
-            raise refusal
-        model, new = _load_weights(transformers.AutoModelForCausalLM, name, settings)
-        if not _learns_next_token(model):
-            raise refusal
-        return _with_adapters(model, name, lora, new, "CAUSAL_LM") if lora else model
 
 
 def load_classifier(
@@ -67,7 +53,7 @@ def load_classifier(
         settings.id2label = dict(enumerate(labels))
         settings.label2id = {label: i for i, label in enumerate(labels)}
         settings.problem_type = "single_label_classification" if labels[1:] else "regression"
-        model, new = _load_weights(kind, name, settings)
+        model, new = load_model(kind, name, settings)
         head, layer = heads.output_layer(model)
         # A stored run whose adapters learnt to suit a frozen head needs that head as it is.
         copies = {each.partition(".modules_to_save.")[0] for each in stored}
@@ -80,7 +66,7 @@ def load_classifier(
                 heads.to_standard_units(layer, quantity)
             new.add(head)
         model.batching = _batching(model, tokenizer) if tokenizer else Batching.of(model)
-        return _with_adapters(model, name, lora, new, "SEQ_CLS") if lora else model
+        return with_adapters(model, name, lora, new, "SEQ_CLS") if lora else model
 
 
 def load_exported(folder: str) -> tuple[Any, Any]:
@@ -102,13 +88,15 @@ def _tokenizer(name: str, needed: bool) -> Any:
         return None
 
 
-def _load_weights(kind: Any, name: str, settings: Any) -> tuple[Any, set[str]]:
+def load_model(
+    kind: Any, name: str, settings: Any, dtype: torch.dtype = torch.float32
+) -> tuple[Any, set[str]]:
     """The model, and the names of its layers that the checkpoint lacks."""
     model, loading = load(
         kind,
         name,
         config=settings,
-        dtype=torch.float32,
+        dtype=dtype,
         use_safetensors=True,
         use_kernels=False,  # on a GPU, transformers would fetch code from the hub and run it
         ignore_mismatched_sizes=True,  # a head for another number of classes is replaced
@@ -123,7 +111,7 @@ def _load_weights(kind: Any, name: str, settings: Any) -> tuple[Any, set[str]]:
 
 def _stored_layer(kind: Any, name: str, settings: Any) -> nn.Linear | None:
     """The checkpoint's output layer. Settings may name labels where the weights have none."""
-    model, new = _load_weights(kind, name, settings)
+    model, new = load_model(kind, name, settings)
     head, layer = heads.output_layer(model)
     return None if head in new else layer
 
@@ -140,35 +128,24 @@ def _batching(model: Any, tokenizer: Any) -> Batching:
     return Batching(padding, end, harmless_side(model, ids, padding))
 
 
-def _probe_ids(model: Any) -> torch.Tensor:
+def probe_ids(model: Any) -> torch.Tensor:
     """A short text, which ends as an encoder-decoder needs it to."""
     count = getattr(model.config.get_text_config(), "vocab_size", PROBE_LENGTH)
     ids, end = [i % count for i in range(PROBE_LENGTH)], Batching.of(model).end
     return torch.tensor(ids if end is None else [*ids[1:], end], device=model.device)
 
 
-@torch.no_grad()
-def _learns_next_token(model: Any) -> bool:
-    """transformers also loads models that look ahead, or that leave it to us to shift labels."""
-    ids = _probe_ids(model)
-    other = torch.cat([ids[:-1], ids[-2:-1]])
-    ours, theirs = (model(input_ids=each[None], labels=each[None]) for each in (ids, other))
-    logits = ours.logits[0]
-    shifted, unshifted = cross_entropy(logits[:-1], ids[1:]), cross_entropy(logits, ids)
-    copies = torch.isclose(ours.loss, unshifted) and not torch.isclose(ours.loss, shifted)
-    return not copies and not differs(logits[:-1], theirs.logits[0, :-1])
-
-
-def _with_adapters(model: Any, name: str, rank: int, whole: set[str], task: str) -> Any:
+def with_adapters(model: Any, name: str, rank: int, whole: set[str], task: str) -> Any:
     """Adapters on the body's linear layers. The layers that `whole` names train without."""
     import peft
     from transformers.pytorch_utils import Conv1D
 
+    body = set(model.base_model.modules()) - {model.get_output_embeddings()}
     linear = {
         path: module
         for path, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D)
-        and path.startswith(f"{model.base_model_prefix}.")
+        and module in body
         and path not in whole
         and not (model.config.model_type in MAMBAS and path.endswith(".out_proj"))
     }
@@ -183,8 +160,9 @@ def _with_adapters(model: Any, name: str, rank: int, whole: set[str], task: str)
     try:
         adapted = peft.get_peft_model(model, settings, revision=Source.of(name).revision)
         with torch.no_grad():
-            ids = _probe_ids(model)[None]
-            adapted(input_ids=ids, attention_mask=torch.ones_like(ids))
+            ids = probe_ids(model)[None]
+            answers = {"labels": ids} if task == "SEQ_2_SEQ_LM" else {}
+            adapted(input_ids=ids, attention_mask=torch.ones_like(ids), **answers)
     except (ValueError, TypeError, AttributeError) as error:
         reason = str(error).partition(". ")[0]
         raise InputError(f"peft cannot adapt {HUB}{name} ({reason}); leave out --lora") from None

@@ -14,7 +14,7 @@ from peerfl.support.signals import on_stop
 
 VERBS = (
     *("run", "simulate", "keygen", "schema", "check", "node", "status"),
-    *("export", "predict", "report", "audit", "sweep", "topology"),
+    *("export", "predict", "generate", "report", "audit", "sweep", "topology"),
 )
 INTERRUPTED = 130
 

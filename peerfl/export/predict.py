@@ -41,7 +41,7 @@ def predict(
     """Writes a line for each of the file's rows, in its order, and returns their count."""
     if to.resolve() == file.resolve():
         raise InputError(f"--to would overwrite the table {file}")
-    (name, usual), schema, reading = _manifest(folder), _schema(folder), reading or Reading()
+    (name, usual), schema, reading = read_manifest(folder), _schema(folder), reading or Reading()
     _check_model(folder, name, own_model)
     if read := set(map(key, reading.ignore)).intersection(map(key, schema.inputs)):
         raise InputError(f"--ignore leaves out {read.pop()!r}, which the model reads")
@@ -85,7 +85,7 @@ def _check_model(folder: Path, name: str, own_model: str | None) -> None:
         raise InputError(f"{folder} was trained with your own code; name it with --model {name}")
 
 
-def _manifest(folder: Path) -> tuple[str, list[Any]]:
+def read_manifest(folder: Path) -> tuple[str, list[Any]]:
     """The model's name, and where its training files disagreed with the schema."""
     if not (path := folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not an exported model; make one with `peerfl export`")
@@ -104,5 +104,5 @@ def _schema(folder: Path) -> Schema:
         raise InputError(f"{folder} was not trained on a table, so it cannot read one")
     schema = Schema.load(folder / SCHEMA_FILE)
     if schema.target is None:
-        raise InputError(f'{folder} is a language model; open it with pipeline("text-generation")')
+        raise InputError(f"{folder} is a language model; use `peerfl generate`")
     return schema

@@ -12,4 +12,4 @@ def make_job(config: Config) -> Job:
     form = config.form
     name = form.pretrained_job if config.pretrained else form.job
     kind: type[Job] = resolve_name(str(name))
-    return kind(config)
+    return kind(config).for_its_data()

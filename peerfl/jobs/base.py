@@ -35,6 +35,10 @@ class Job(ABC):
     def __init__(self, config: Config) -> None:
         self.config = config
 
+    def for_its_data(self) -> "Job":
+        """This job, unless its data turns out to call for another kind."""
+        return self
+
     @abstractmethod
     def shards(self, ranks: Sequence[int]) -> list[Shard]:
         """(train, test) for each of `ranks`."""

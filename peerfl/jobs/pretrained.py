@@ -33,7 +33,7 @@ class PretrainedJob(Job):
     def named_model(self) -> nn.Module:
         schema, lora = self.schema, self.config.lora
         if not (labels := schema.outputs if schema else self.config.class_names):
-            return load_language_model(self.base, lora)
+            return load_language_model(self.base, lora, self.config.precision)
         quantity = schema.target if schema and isinstance(schema.target, Number) else None
         return load_classifier(self.base, labels, lora, quantity, bool(schema), self._trained())
 
@@ -60,7 +60,8 @@ class PretrainedJob(Job):
                 f"{config.model} is gone, or has changed since the run in {run} began; "
                 "put it back as it was"
             )
-        return type(self)(pinned(config.replace(model=model, resume=True)))
+        # Adapters that were merged into 16 bits would be rounded away.
+        return type(self)(pinned(config.replace(model=model, resume=True, precision="fp32")))
 
     def export(self, node: NodeFolder, folder: Path, merge: bool) -> str:
         model: Any = self.model(node.rank)
@@ -106,16 +107,21 @@ def _in_own_units(model: Any, schema: Schema) -> Schema:
     return schema.model_copy(update={"target": rest})
 
 
+def stop_at(model: Any, token: int | None) -> None:
+    """Adds a token to those that end the model's generation."""
+    ends = model.generation_config.eos_token_id
+    ends = [ends] if isinstance(ends, int) else ends or []
+    if token not in (None, *ends):
+        model.generation_config.eos_token_id = [token, *ends]
+
+
 def _save_tokenizer(tokenizer: Any, model: Any, folder: Path) -> None:
     """A classifier's pads on the side that the model ignores, for a `pipeline` with batches.
 
     A language model stops at the token with which the tokenizer ended the texts in training.
     """
     if not hasattr(model, "batching"):
-        ends = model.generation_config.eos_token_id
-        ends = [ends] if isinstance(ends, int) else ends or []
-        if tokenizer.eos_token_id not in (None, *ends):
-            model.generation_config.eos_token_id = [tokenizer.eos_token_id, *ends]
+        stop_at(model, tokenizer.eos_token_id)
     elif model.batching.side:
         # Only what is among `init_kwargs` is saved.
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = model.batching.side

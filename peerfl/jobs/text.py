@@ -12,7 +12,8 @@ from peerfl.data.files.schema import Schema
 from peerfl.data.files.shards import load_file_shards
 from peerfl.data.files.table import Table
 from peerfl.data.samples import Shard
-from peerfl.jobs.base import Digest
+from peerfl.jobs.base import Digest, Job
+from peerfl.jobs.chat import ChatJob, has_instruction_data
 from peerfl.jobs.files import FileJob, Predictor
 from peerfl.jobs.pretrained import PretrainedJob
 from peerfl.learning.checkpoints import load_tokenizer, tokenizer_digest
@@ -22,6 +23,9 @@ BATCH = 32
 
 
 class TextJob(PretrainedJob, FileJob):
+    def for_its_data(self) -> Job:
+        return ChatJob(self.config) if has_instruction_data(self.config) else self
+
     def shards(self, ranks: Sequence[int]) -> list[Shard]:
         tokenizer = load_tokenizer(self.base, self.config.max_length)
         return load_file_shards(self.files, ranks, tokenizer)

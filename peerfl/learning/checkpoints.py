@@ -58,7 +58,7 @@ def load_settings(name: str) -> Any:
         return load(transformers.AutoConfig, name)
 
 
-def load_tokenizer(name: str, max_length: int | None = None) -> Any:
+def load_tokenizer(name: str, max_length: int | None = None, usual: int = MAX_LENGTH) -> Any:
     """With a padding token that the model has, and an example's length as `model_max_length`.
 
     Its `embedded` is the number of tokens that the model has.
@@ -78,7 +78,8 @@ def load_tokenizer(name: str, max_length: int | None = None) -> Any:
                 f"{tokenizer.embedded:,}; save the model's own tokenizer there"
             )
         positions = _offset_positions(settings, transformers)
-        tokenizer.model_max_length = _length(name, tokenizer, settings, positions, max_length)
+        longest = _length(name, tokenizer, settings, positions, max_length)
+        tokenizer.model_max_length = max_length or min(longest, usual)
         tokenizer.pad_token = _padding(name, tokenizer, settings, positions)
     return tokenizer
 
@@ -104,6 +105,7 @@ def _offset_positions(settings: Any, transformers: Any) -> Any:
 
 
 def _length(name: str, tokenizer: Any, settings: Any, positions: Any, wanted: int | None) -> int:
+    """The most tokens that the model reads, which must allow the `wanted` ones."""
     limit = getattr(settings.get_text_config(), "max_position_embeddings", None) or 0
     if positions is not None:
         limit = len(positions.weight) - positions.padding_idx - 1
@@ -113,7 +115,7 @@ def _length(name: str, tokenizer: Any, settings: Any, positions: Any, wanted: in
         raise InputError(f"--max-length is {wanted}, but {HUB}{name} reads {limit} tokens")
     if wanted and wanted <= (added := tokenizer.num_special_tokens_to_add()):
         raise InputError(f"--max-length {wanted} leaves no text beside {added} special tokens")
-    return wanted or min(limit, tokenizer.model_max_length, MAX_LENGTH)
+    return min(limit, tokenizer.model_max_length)
 
 
 def _padding(name: str, tokenizer: Any, settings: Any, positions: Any) -> str:

@@ -76,6 +76,7 @@ def evaluate(
                 scorer.add(outputs, targets)
             if config.metrics:
                 kept.append(tree_map_only(Tensor, Tensor.cpu, (outputs, targets)))
+            del outputs  # a language model's are large
         mean = mean_loss(losses)
         measured = {
             "accuracy": _share(correct),

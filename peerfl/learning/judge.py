@@ -60,7 +60,7 @@ class DataJudge:
 
     @property
     def _size(self) -> int:
-        trained = self.learner.last_steps * self.config.batch_size
+        trained = self.learner.last_steps * self.config.step_size
         fewest = FEWEST_TEXTS if isinstance(self.task.output_type, NextToken) else FEWEST_EXAMPLES
         affordable = max(fewest, trained // TRAINED_PER_JUDGED)
         return min(SAMPLE, affordable) if self._is_large else SAMPLE
@@ -111,6 +111,7 @@ class DataJudge:
                 outputs, loss = self.task.run(inputs, targets)
                 terms = self.task.output_type.terms(outputs, targets)
                 losses.append((float(loss), examples if terms is None else terms))
+                del outputs
         return mean_loss(losses)
 
     def batch_loss(self, parameters: Tensor) -> float:
@@ -162,6 +163,7 @@ class DataJudge:
                     batches.append((outputs, targets))
                 if output_type.terms(outputs, targets) != 0:
                     losses.append(float(loss))
+                del outputs  # a language model's are large
         if len({each.shape[1:] for each, _ in batches}) == 1:  # sequences may differ in length
             rows = shifts.rows_of(output_type, *map(torch.cat, zip(*batches, strict=True)))
             trial = Trial(*shifts.losses_of(*rows))

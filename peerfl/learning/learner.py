@@ -19,6 +19,7 @@ from peerfl.learning.loader import make_loader
 from peerfl.learning.outputs import Classes, NextToken
 from peerfl.learning.replica import Replica
 from peerfl.learning.seeding import seeded
+from peerfl.learning.steps import by_tokens, cuts, epoch, lengths_of
 from peerfl.learning.task import blaming, make_task
 from peerfl.support import heartbeat
 from peerfl.support.randomness import generator
@@ -27,6 +28,8 @@ FIRST_BATCH = 3  # examples, on which the task is settled
 HELD_OUT, MOST_HELD_OUT = 0.15, 32  # the share and the number of samples kept for the judge
 MAX_LOGITS = 500_000_000  # bytes
 VOCABULARY = 1000  # so many classes for each position make any model a language model
+
+Step = list[tuple[Batch, int]]  # its batches, each with its number of examples
 
 
 def _input_dtype(module: nn.Module) -> torch.dtype:
@@ -41,7 +44,7 @@ class Learner:
         self.train_data, self.test_data = shard
         self.steps = self.last_steps = 0  # in all rounds, and in the last that trained
         self._parameters = [each for each in self.module.parameters() if each.requires_grad]
-        self._dtype = _input_dtype(self.module)
+        self._dtype = torch.float32 if config.precision == "bf16" else _input_dtype(self.module)
         self._optimizer: Any = None
         with seeded(config, "task"), replica.trying(replica.parameters), torch.no_grad():
             first = self.batch(self.train_data, np.arange(FIRST_BATCH) % len(self.train_data))
@@ -95,18 +98,27 @@ class Learner:
         return inputs, tree_map_only(Tensor, lambda tensor: tensor.to(device), targets)
 
     def _epoch(self, shuffler: np.random.Generator) -> list[np.ndarray]:
-        samples, size = len(self.train_data), self.config.batch_size
-        order = shuffler.permutation(samples) if samples > 1 else np.zeros(2, dtype=int)
-        # BatchNorm cannot train on one sample, so a last one joins the batch before it.
-        return np.split(order, range(size, samples - (size > 1), size))
+        data = self.train_data
+        return epoch(len(data), self.config.step_size, shuffler, lengths_of(data))
 
     def _steps_in_an_epoch(self) -> int:
-        size = self.config.batch_size
-        return 1 + len(range(size, len(self.train_data) - (size > 1), size))
+        return 1 + len(cuts(len(self.train_data), self.config.step_size))
 
     def batches(self, round: int) -> Iterator[Batch]:
         """The round's training batches, on the model's device."""
-        return iter(make_loader(self.train_data, self.batch, self._batch_sampler(round)))
+        return (batch for step in self._steps(round) for batch, _ in step)
+
+    def _steps(self, round: int) -> Iterator[Step]:
+        config, lengths = self.config, lengths_of(self.train_data)
+
+        def fetch(data: Samples, indices: np.ndarray) -> Step:
+            if lengths is None:
+                parts = np.split(indices, cuts(len(indices), config.batch_size))
+            else:
+                parts = by_tokens(indices, config.batch_size, lengths, config.device)
+            return [(self.batch(data, part), len(part)) for part in parts]
+
+        return iter(make_loader(self.train_data, fetch, self._batch_sampler(round)))
 
     def _batch_sampler(self, round: int) -> Iterator[np.ndarray]:
         """The round's epochs; or without end, from where the last round stopped."""
@@ -117,9 +129,9 @@ class Learner:
                 yield from self._epoch(shuffler)
             return
         first, done = divmod(self.steps, self._steps_in_an_epoch())
-        for epoch in count(first):
-            self._advance_stream(epoch)
-            yield from self._epoch(generator(config.seed, "epoch", self.rank, epoch))[done:]
+        for number in count(first):
+            self._advance_stream(number)
+            yield from self._epoch(generator(config.seed, "epoch", self.rank, number))[done:]
             done = 0
 
     def _advance_stream(self, epoch: int) -> None:
@@ -137,9 +149,9 @@ class Learner:
         self.module.train()
         with seeded(config, "train", self.rank, round), torch.enable_grad():
             optimizer = self._optimizer or self._new_optimizer()
-            for step, batch in enumerate(islice(self.batches(round), limit), 1):
+            for step, batches in enumerate(islice(self._steps(round), limit), 1):
                 optimizers.follow_schedule(optimizer, config, round + progress)
-                self._step(optimizer, *(poison(*batch) if poison else batch))
+                self._step(optimizer, [(poison(*b), n) for b, n in batches] if poison else batches)
                 rates.count(optimizer)
                 self.steps, self.last_steps, progress = self.steps + 1, step, step / steps
                 if config.round_seconds:
@@ -155,7 +167,7 @@ class Learner:
         """One step, and the state that a checkpoint would take, to show a mistake early."""
         with seeded(self.config, "preflight"):
             optimizer = self._new_optimizer()
-            self._step(optimizer, *next(self.batches(0)))
+            self._step(optimizer, next(self._steps(0)))
         if self.config.keep_optimizer:
             optimizers.optimizer_state(optimizer)
 
@@ -163,18 +175,31 @@ class Learner:
         with blaming(self.config):
             return optimizers.make_optimizer(self.config, self._parameters)
 
-    def _step(self, optimizer: Any, inputs: Any, targets: Any) -> None:
-        outputs, loss = self.task.run(inputs, targets)
-        if self._adjustment:
-            loss = self._adjustment.loss(outputs, targets)
-        del outputs  # a language model's are large
+    def _step(self, optimizer: Any, batches: Step) -> None:
+        """Several batches give the gradient of one that held them all: each counts by its terms."""
+        is_alone = len(batches) == 1
+        terms = sum(self._backward(*batch, None if is_alone else size) for batch, size in batches)
         with blaming(self.config):
-            loss.backward()
+            for parameter in self._parameters if terms > 1 else ():
+                if parameter.grad is not None:
+                    parameter.grad /= terms
             if self.config.clip_grad:
                 torch.nn.utils.clip_grad_norm_(self._parameters, self.config.clip_grad)
             optimizer.step()
         for parameter in self._parameters:
             parameter.grad = None
+
+    def _backward(self, inputs: Any, targets: Any, examples: int | None) -> int:
+        """Adds the gradient of the loss times a weight, which it returns: 1 without `examples`."""
+        outputs, loss = self.task.run(inputs, targets)
+        if self._adjustment:
+            loss = self._adjustment.loss(outputs, targets)
+        terms = 1 if examples is None else self.task.output_type.terms(outputs, targets)
+        del outputs  # a language model's are large
+        if weight := (examples or 1) if terms is None else terms:
+            with blaming(self.config):
+                (loss if weight == 1 else loss * weight).backward()
+        return weight
 
     def forget_optimizer(self) -> None:
         self._optimizer = None

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from peerfl.data.samples import Batch, Samples
+from peerfl.data.samples import Samples
 
-Fetch = Callable[[Samples, np.ndarray], Batch]
+Fetch = Callable[[Samples, np.ndarray], Any]
 
 
-class BatchedDataset(Dataset[Batch]):
+class BatchedDataset(Dataset[Any]):
     """Gives batches that are already collated, so that arrays cost nothing for each example."""
 
     def __init__(self, samples: Samples, fetch: Fetch) -> None:
@@ -21,11 +21,11 @@ class BatchedDataset(Dataset[Batch]):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitems__(self, indices: Sequence[int]) -> Batch:
+    def __getitems__(self, indices: Sequence[int]) -> Any:
         return self._fetch(self.samples, np.asarray(indices))
 
 
-def make_loader(samples: Samples, fetch: Fetch, batch_sampler: Iterable[Any]) -> DataLoader[Batch]:
+def make_loader(samples: Samples, fetch: Fetch, batch_sampler: Iterable[Any]) -> DataLoader[Any]:
     return DataLoader(
         BatchedDataset(samples, fetch),
         batch_sampler=batch_sampler,

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ from torch import Tensor, nn
 from peerfl.config import Config
 from peerfl.errors import InputError
 from peerfl.support import plugins
+
+DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
 
 
 def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> Any:
@@ -58,11 +65,12 @@ class EagerAdam(torch.optim.Adam):
 
 def follow_schedule(optimizer: Any, config: Config, rounds_done: float) -> None:
     """Sets the learning rate. Past the horizon it stays where the last round before it began."""
-    if config.schedule == "constant":
+    if config.schedule == "constant" and not config.warmup:
         return
-    horizon = config.decay_rounds
-    progress = (rounds_done if rounds_done < horizon else horizon - 1) / horizon
-    factor = 1 - progress if config.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    horizon, warmup = config.decay_rounds, config.warmup
+    progress = rounds_done / horizon if rounds_done < horizon else max(1 - 1 / horizon, warmup)
+    decayed = (progress - warmup) / (1 - warmup)
+    factor = progress / warmup if progress < warmup else DECAYS[config.schedule](decayed)
     for group in optimizer.param_groups:
         group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
 

@@ -95,13 +95,15 @@ class Classes(OutputType):
         return (self.count - 1 - targets).where(is_class, targets)
 
 
+@dataclass
 class NextToken(Classes):
-    """Each position predicts the label of the next. The measure is perplexity, not accuracy."""
+    """Each position predicts a token. The measure is perplexity, not accuracy."""
 
     has_accuracy = False
+    offset: int = 1  # from a position to its label; an encoder-decoder shifts its inputs instead
 
     def terms(self, outputs: Tensor, targets: Tensor) -> int:
-        return int((targets[..., 1:] != IGNORED).sum())
+        return int((targets[..., self.offset :] != IGNORED).sum())
 
     def correct(self, outputs: Tensor, targets: Tensor) -> None:
         return None

@@ -97,5 +97,5 @@ def _stream(config: Config, rank: int, data: Iterable[Any], options: dict[str, A
         raise InputError("data without a length has no epochs; give --local-steps")
     if config.weigh == "samples":
         raise InputError("--weigh samples needs data with a length")
-    block = math.ceil(STREAM_BLOCK / config.batch_size) * config.batch_size
+    block = math.ceil(STREAM_BLOCK / config.step_size) * config.step_size
     return StreamSamples(data, block, partial(seeded, config, "stream", rank), **options)

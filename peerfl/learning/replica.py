@@ -19,6 +19,7 @@ from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
 from peerfl.config import Config
 from peerfl.errors import InputError
+from peerfl.learning.economy import checkpoint_gradients, halve_frozen
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -217,4 +218,8 @@ def _can_view(tensor: Tensor) -> bool:
 
 
 def make_replica(config: Config, module: nn.Module, device: torch.device | str) -> Replica:
+    if config.precision == "bf16":
+        halve_frozen(module)
+    if config.gradient_checkpointing:
+        checkpoint_gradients(module)
     return Replica(module.to(device), own_storage=True, personal=config.personal)

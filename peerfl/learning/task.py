@@ -15,6 +15,7 @@ from peerfl.config import Config
 from peerfl.errors import InputError
 from peerfl.learning import losses
 from peerfl.learning.calling import caller, signature_of, takes_keywords
+from peerfl.learning.economy import in_precision
 from peerfl.learning.outputs import (
     Binary,
     NextToken,
@@ -24,6 +25,7 @@ from peerfl.learning.outputs import (
     classes_on,
 )
 from peerfl.learning.probing import probed
+from peerfl.learning.token_loss import TokenLoss
 from peerfl.support import plugins
 
 log = logging.getLogger("peerfl")
@@ -43,7 +45,7 @@ class Task:
     reports_perplexity = False
 
     def __init__(self, config: Config, module: nn.Module, inputs: Any, targets: Any) -> None:
-        self.config, self._call = config, caller(module, inputs)
+        self.config, self._call = config, in_precision(config, caller(module, inputs))
         self._loss, self.output_type = self._choose_loss(module, inputs, targets)
 
     def _choose_loss(
@@ -92,16 +94,17 @@ class KeywordTask(Task):
     """A model that takes keywords and returns its own loss, as those of Hugging Face do."""
 
     def __init__(self, config: Config, module: nn.Module, inputs: Any, targets: Any) -> None:
-        self.config, self._call, self._takes_logits = config, caller(module, inputs), True
+        self.config, self._call = config, in_precision(config, caller(module, inputs))
+        self._takes_logits, self.reports_perplexity = True, _generates(module)
         self.output_type = self._read(module, self.run(inputs, targets)[0], targets)
-        self.reports_perplexity = _generates(module)
 
-    @staticmethod
-    def _read(module: nn.Module, logits: Any, targets: Any) -> OutputType:
+    def _read(self, module: nn.Module, logits: Any, targets: Any) -> OutputType:
         if not (isinstance(logits, Tensor) and isinstance(targets, Tensor)):
             return OutputType()
         if _predicts_next_token(module):
             return NextToken(logits.shape[-1], -1, one_per_example=False)
+        if self.config.pretrained and _generates(module):
+            return NextToken(logits.shape[-1], -1, one_per_example=False, offset=0)
         if getattr(getattr(module, "config", None), "problem_type", "") == MULTI_LABEL:
             return Binary(threshold=0.0)
         if targets.is_floating_point():
@@ -121,13 +124,37 @@ class KeywordTask(Task):
         return _logits(outputs), loss.reshape(())
 
 
+class LanguageTask(KeywordTask):
+    """A pretrained language model whose logits nobody reads, so that `run` need give none."""
+
+    _token_loss: TokenLoss | None = None
+
+    def __init__(self, config: Config, module: nn.Module, inputs: Any, targets: Any) -> None:
+        super().__init__(config, module, inputs, targets)
+        if isinstance(self.output_type, NextToken):
+            loss = TokenLoss(config, module, self._call, self.output_type)
+            if loss.matches(inputs, targets, self.run(inputs, targets)[1]):
+                self._token_loss = loss
+
+    def run(self, inputs: Any, targets: Any) -> tuple[Any, Tensor]:
+        if not self._token_loss:
+            return super().run(inputs, targets)
+        with blaming(self.config):
+            return None, self._token_loss(inputs, targets)
+
+
 def make_task(config: Config, module: nn.Module, inputs: Any, targets: Any) -> Task:
     wants_own_loss = config.loss == "auto" or (
         config.loss == "cross-entropy" and _predicts_next_token(module)
     )
     takes_labels = takes_keywords(module, inputs) and "labels" in signature_of(module).parameters
     has_own_loss = targets is None or (takes_labels and wants_own_loss)
-    return (KeywordTask if has_own_loss else Task)(config, module, inputs, targets)
+    if not has_own_loss:
+        return Task(config, module, inputs, targets)
+    is_language = (
+        config.pretrained and _generates(module) and not (config.metrics or config.epsilon)
+    )
+    return (LanguageTask if is_language else KeywordTask)(config, module, inputs, targets)
 
 
 def _logits(outputs: Any) -> Any:

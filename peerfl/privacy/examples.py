@@ -18,7 +18,8 @@ def losses_by_example(task: Task) -> ExampleLosses | None:
     if "loss" in config.own_code or (isinstance(task, KeywordTask) and not config.pretrained):
         return None
     if isinstance(kind, NextToken):
-        return lambda outputs, labels: _entropies(outputs[:, :-1].movedim(-1, 1), labels[:, 1:])
+        end = -kind.offset or None
+        return lambda o, t: _entropies(o[:, :end].movedim(-1, 1), t[:, kind.offset :])
     if isinstance(kind, Classes):
         return lambda outputs, targets: _entropies(*kind.arranged(outputs, targets))
     if isinstance(kind, Binary) and config.reads_files:  # where no target is left out

@@ -73,11 +73,12 @@ def _measure(learner: PrivateLearner, data: Samples, rows: np.ndarray) -> Tensor
     """For each row, its loss, and the share of its targets that are right, or NaN."""
     found = [torch.empty(0, 2, dtype=torch.float64, device="cpu")]
     with learner.unseeded():
-        for part in learner.parts_of(rows):
+        for part in learner.parts_of(data, rows):
             inputs, targets = learner.batch(data, part)
             outputs, losses = learner.run(inputs, targets)
             shares = _right(learner, outputs, targets, len(part))
             found.append(torch.stack([losses.double().cpu(), shares], dim=1))
+            del outputs  # a language model's are large
     return torch.cat(found)
 
 

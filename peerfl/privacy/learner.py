@@ -22,6 +22,7 @@ from peerfl.learning import optimizers
 from peerfl.learning.learner import FIRST_BATCH, Learner
 from peerfl.learning.replica import Replica
 from peerfl.learning.seeding import seeded
+from peerfl.learning.steps import by_tokens, lengths_of
 from peerfl.learning.task import blaming
 from peerfl.privacy import layers, noise
 from peerfl.privacy.examples import losses_by_example
@@ -45,7 +46,8 @@ class PrivateLearner(Learner):
         for layer in self.module.modules():  # Opacus's hooks forbid it
             if getattr(layer, "inplace", False):
                 layer.inplace = False  # type: ignore[assignment]
-        self._by_example = losses_by_example(self.task)
+        # Opacus's hooks would see a checkpointed layer run twice.
+        self._by_example = None if config.gradient_checkpointing else losses_by_example(self.task)
         with layers.constant_buffers(self.module):
             if self._by_example and not self._batches_well():
                 self._by_example = None
@@ -72,10 +74,12 @@ class PrivateLearner(Learner):
         """For dropout and augmentation, whose known draws would tie examples to their places."""
         return seeded(self.config, "private", secrets.randbits(63))
 
-    def parts_of(self, indices: np.ndarray) -> list[np.ndarray]:
+    def parts_of(self, data: Samples, indices: np.ndarray) -> list[np.ndarray]:
         """Those that may pass through the model together."""
         fitting = GRADIENT_BYTES // sum(each.nbytes for each in self._parameters)
         size = max(1, min(self.config.eval_batch, fitting)) if self._by_example else 1
+        if (lengths := lengths_of(data)) is not None:
+            return by_tokens(indices, size, lengths, self.config.device)
         return [indices[start : start + size] for start in range(0, len(indices), size)]
 
     def run(self, inputs: Any, targets: Any) -> tuple[Any, Tensor]:
@@ -117,7 +121,8 @@ class PrivateLearner(Learner):
         sizes, spending = [each.numel() for each in self._parameters], self.ledger.spending
         drawn = noise.gaussian(sum(sizes), mechanism.noise_multiplier * clip, np.float32)
         sums = torch.from_numpy(drawn).to(self.replica.vector.device).split(sizes)
-        for part in self.parts_of(self.units.draw(noise.fresh_generator(), mechanism.sample_rate)):
+        drawn = self.units.draw(noise.fresh_generator(), mechanism.sample_rate)
+        for part in self.parts_of(self.train_data, drawn):
             gradients = self._gradients(part)
             norms = torch.stack([each.norm(dim=1) for each in gradients]).norm(dim=0)
             if not (is_finite := norms.isfinite()).all():  # a NaN would show through any noise
@@ -202,7 +207,8 @@ class PrivateLearner(Learner):
     def dry_run(self) -> None:
         self.module.train()
         with seeded(self.config, "preflight"), self._hooks(), layers.constant_buffers(self.module):
-            self._gradients(self.parts_of(np.arange(FIRST_BATCH) % len(self.train_data))[0])
+            first = np.arange(FIRST_BATCH) % len(self.train_data)
+            self._gradients(self.parts_of(self.train_data, first)[0])
         self._new_optimizer()
 
 

@@ -27,7 +27,7 @@ def plan(config: Config, units: int, trials: int) -> Spending:
     delta = config.delta or min(DELTA, 0.1 / count)
     mu = affordable_mu((1 - PRECISION) * budget, delta)  # room for another accountant's rounding
     share = min(JUDGING, MOST_JUDGING / count) * bool(trials)
-    rate = min(1.0, config.batch_size / (count * (1 - share)))
+    rate = min(1.0, config.step_size / (count * (1 - share)))
     steps = config.rounds * steps_in_a_round(config, rate)
     training = noise_for(budget, delta, rate, steps, Event(counting, 1.0, 1))
 

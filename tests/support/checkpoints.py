@@ -20,6 +20,15 @@ SIZES = {
     "bert": ENCODER,
     "convbert": ENCODER | {"embedding_size": 16},
     "gpt2": SMALL,
+    "gemma2": ENCODER | {"num_key_value_heads": 2, "head_dim": 8},
+    "t5": {
+        "d_model": 16,
+        "d_kv": 8,
+        "d_ff": 32,
+        "num_layers": 1,
+        "num_heads": 2,
+        "dropout_rate": 0,
+    },
     "xlnet": SMALL | {"d_head": 8, "d_inner": 32, "use_mems_eval": False},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 1},
     "bart": {

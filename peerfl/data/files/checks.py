@@ -21,7 +21,7 @@ def check_not_nested(table: Table, name: str) -> None:
     if 2 * sum(map(_is_nested, sample)) > len(sample):
         raise InputError(
             f"{table.path}: the column {column.name!r} holds lists or objects, not plain text; "
-            "conversations and other instruction data are not supported"
+            "for instruction data, leave out --text and --target"
         )
 
 

@@ -1,7 +1,7 @@
 """Samples made of a table's rows: feature vectors, or tokenised text."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -59,12 +59,7 @@ class TextSamples:
                 parts = _windows(tokenizer, ids) if targets is None else [ids or [self.padding]]
                 self.tokens += (own := [np.array(part, np.int32) for part in parts])
                 self.parts.append(len(own))
-        highest = max((int(each.max()) for each in self.tokens), default=0)
-        if highest >= getattr(tokenizer, "embedded", math.inf):
-            raise InputError(
-                f"a text holds {tokenizer.convert_ids_to_tokens(highest)!r}, a token that the "
-                "tokenizer has but the model lacks; remove it, or resize the model's embeddings"
-            )
+        check_embedded(tokenizer, self.tokens)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -78,6 +73,15 @@ class TextSamples:
             segments = [torch.from_numpy(self.segments[i]).long() for i in indices]
             inputs["token_type_ids"] = pad_sequence(segments, batch_first=True)
         return inputs, labels if self.targets is None else torch.from_numpy(self.targets[indices])
+
+
+def check_embedded(tokenizer: Any, texts: Iterable[np.ndarray]) -> None:
+    highest = max((int(each.max()) for each in texts), default=0)
+    if highest >= getattr(tokenizer, "embedded", math.inf):
+        raise InputError(
+            f"a text holds {tokenizer.convert_ids_to_tokens(highest)!r}, a token that the "
+            "tokenizer has but the model lacks; remove it, or resize the model's embeddings"
+        )
 
 
 def _windows(tokenizer: Any, ids: list[int]) -> Iterator[list[int]]:

@@ -165,7 +165,7 @@ def _check_count(table: Table, target: str, classes: Collection[str], rows: int)
     if count > kinds.FEW and 2 * count > rows:
         raise InputError(
             f"{table.path}: the target {target!r} is free text, with {count:,} distinct "
-            f"values in {rows:,} rows; instruction data is not supported"
+            f"values in {rows:,} rows; for instruction data, leave out --text and --target"
         )
     if not 2 <= count <= MAX_CLASSES:
         raise InputError(

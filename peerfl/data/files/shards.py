@@ -1,9 +1,9 @@
 """Each node's training and test rows: its part of one file, or a whole file of its own."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,22 +22,47 @@ from peerfl.support.randomness import generator
 HELD_OUT = 5  # one row in so many
 
 
+class Examples(Protocol):
+    """What splitting needs of a file. `classes` and `units` are indexed by the `rows`."""
+
+    @property
+    def rows(self) -> np.ndarray: ...
+
+    @property
+    def classes(self) -> np.ndarray | None: ...
+
+    @property
+    def units(self) -> np.ndarray: ...
+
+
+File = TypeVar("File", bound=Examples)
+
+
 def load_file_shards(files: SiteFiles, ranks: Sequence[int], tokenizer: Any = None) -> list[Shard]:
+    samples = partial(_samples, files.config, tokenizer=tokenizer)
+    return split_files(files.config, ranks, files.encoded, samples)
+
+
+def split_files(
+    config: Config,
+    ranks: Sequence[int],
+    read: Callable[[Path], File],
+    samples: Callable[[File, np.ndarray], Samples],
+) -> list[Shard]:
     """(train, test) for each of `ranks`. A test file that all nodes use is one object."""
-    config = files.config
 
     @cache
     def parts(path: Path) -> partitions.Rows:
-        file = files.encoded(path)
+        file = read(path)
         return [file.rows] * config.nodes if config.file_per_node else _partition(config, file)
 
     @cache
     def held_out(path: Path) -> Samples:
-        file = files.encoded(path)
-        return _samples(config, file, file.rows, tokenizer)
+        file = read(path)
+        return samples(file, file.rows)
 
     def shard(rank: int) -> Shard:
-        file = files.encoded(path := for_rank(config.dataset, rank))
+        file = read(path := for_rank(config.dataset, rank))
         rows = generator(config.seed, "hold out", rank).permutation(parts(path)[rank])
         if config.test_data:
             test = held_out(for_rank(config.test_data, rank))
@@ -48,9 +73,9 @@ def load_file_shards(files: SiteFiles, ranks: Sequence[int], tokenizer: Any = No
             )
         else:
             is_test = _held_out(config, file, rows)
-            test = _samples(config, file, rows[is_test][: config.max_samples], tokenizer)
+            test = samples(file, rows[is_test][: config.max_samples])
             rows = rows[~is_test]
-        return _samples(config, file, rows[: config.max_samples], tokenizer), test
+        return samples(file, rows[: config.max_samples]), test
 
     return [shard(rank) for rank in ranks]
 
@@ -73,7 +98,7 @@ def _samples(config: Config, file: EncodedFile, rows: np.ndarray, tokenizer: Any
     return samples
 
 
-def _held_out(config: Config, file: EncodedFile, rows: np.ndarray) -> np.ndarray:
+def _held_out(config: Config, file: Examples, rows: np.ndarray) -> np.ndarray:
     """A mask of the shuffled rows. If stratified, it has each class's share to within a row."""
     if config.epsilon:
         return places(file.units[rows], config.seed, "test") < 1 / HELD_OUT
@@ -86,7 +111,7 @@ def _held_out(config: Config, file: EncodedFile, rows: np.ndarray) -> np.ndarray
     return mask
 
 
-def _partition(config: Config, file: EncodedFile) -> partitions.Rows:
+def _partition(config: Config, file: Examples) -> partitions.Rows:
     if config.epsilon:
         owners = (places(file.units, config.seed, "partition") * config.nodes).astype(int)
         return [np.flatnonzero(owners == rank) for rank in range(config.nodes)]

@@ -1,0 +1,1 @@
+"""Instruction data: conversations, their templates, and their tokens."""

@@ -87,7 +87,8 @@ def scratch() -> Iterator[Path]:
 def command_line(verb: str, folder: Path, options: Options) -> list[str]:
     command = [sys.executable, "-m", "peerfl", verb, "--out", str(folder / "run")]
     for key, value in {"rule": "sketchguard", **options}.items():  # whatever the job's default
-        command += [flag(key)] if value is True else [flag(key), str(value)]
+        is_switch = isinstance(value, bool)
+        command += [flag(key if value else f"no_{key}")] if is_switch else [flag(key), str(value)]
     return command
 
 
@@ -102,7 +103,7 @@ def _run(folder: Path, commands: list[list[str]], variables: Options | None = No
             stack.enter_context(process)
             stack.callback(process.terminate)
             processes.append(process)
-        peaks = [_peak_at_exit(process, log) for process in processes]
+        peaks = [peak_at_exit(process, log) for process in processes]
     seconds = time.perf_counter() - start
 
     out = folder / "run"
@@ -115,7 +116,7 @@ def _run(folder: Path, commands: list[list[str]], variables: Options | None = No
     return Run(seconds, peaks, summary, records)
 
 
-def _peak_at_exit(process: subprocess.Popen[bytes], log: Path) -> int:
+def peak_at_exit(process: subprocess.Popen[bytes], log: Path) -> int:
     """The largest of the process and its children."""
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)

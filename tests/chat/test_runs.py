@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import pipeline
 
 import peerfl
 from peerfl.learning.evaluation import evaluate
 from tests.support import checkpoints
 from tests.support.chats import OPPOSITES, chat_model, learner_on, pairs, talk, write_jsonl
-from tests.support.harness import flags, weights
+from tests.support.harness import flags
 from tests.support.tables import command
 
 pytestmark = pytest.mark.slow
@@ -83,8 +84,8 @@ def test_real_processes_and_a_resumed_simulation_agree(bench, tmp_path, job):
     result = peerfl.simulate(out=job["out"], resume=True, rounds=3)
     assert any(record["mixed"] for record in result.records(0))
     for rank in range(2):
-        ours, theirs = weights(result.out, rank), weights(tmp_path / "real", rank)
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        theirs = load_file(tmp_path / f"real/node-{rank}/model.safetensors")
+        torch.testing.assert_close(result.state_dict(rank), theirs, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", [{}, ALL, {"family": "t5"}], ids=["plain", "all", "t5"])

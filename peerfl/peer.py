@@ -41,6 +41,7 @@ from peerfl.support.environment import local_nodes
 log = logging.getLogger("peerfl")
 Score = Callable[[nn.Module], float | Tensor]  # one loss, or one for each example
 Options = dict[str, Any]
+OF_OUR_TRAINING = {"precision", "gradient_accumulation", "gradient_checkpointing", "warmup"}
 
 
 class Peer:
@@ -70,6 +71,8 @@ class Peer:
         inputs: Any = None,
         **options: Any,
     ) -> None:
+        if given := sorted(options.keys() & OF_OUR_TRAINING):
+            raise InputError(f"{given[0]}= is for peerfl's own training; set it in your loop")
         options = {"device": machine.device_of(model)} | options
         # No momentum, since it was never measured with the script's own training.
         self._defaults: Options = {"outer_momentum": 0.0} | ({"rule": "peerguard"} if score else {})

@@ -22,7 +22,7 @@ def export(
 ) -> int:
     """Returns the rank that it took. The folder appears whole, or not at all."""
     # The run's own copy of the schema, wherever the original is by now.
-    here = {"out": run, "schema": None, "device": "cpu", "backend": "gloo"}
+    here = {"out": run, "resume": True, "schema": None, "device": "cpu", "backend": "gloo"}
     config = settings.load(run).model_copy(update=here)
     script.check_exportable(config, run)
     if merge and not config.lora:

@@ -37,7 +37,7 @@ class Generator:
     def encode(self, conversation: Conversation) -> list[int]:
         messages = conversation.messages
         if self._chats:
-            text = render(self._tokenizer, conversation, len(messages), as_prompt=True)
+            text = render(self._tokenizer, conversation, messages)
         else:
             text = "\n\n".join(message["content"] for message in messages)
         ids = self._tokenizer(text, add_special_tokens=not self._chats, verbose=False)["input_ids"]

@@ -15,6 +15,7 @@ from peerfl.data.chat.file import ChatFile
 from peerfl.data.chat.samples import CausalEncoder, ChatSamples, Encoder, PairEncoder
 from peerfl.data.chat.templates import end_of_turn, give_template
 from peerfl.data.files.formats import read_batches, within_memory
+from peerfl.data.files.schema import Schema
 from peerfl.data.files.shards import split_files
 from peerfl.data.samples import Shard
 from peerfl.errors import InputError
@@ -34,11 +35,15 @@ MAX_LENGTH = 1024  # tokens, unless --max-length or the model says otherwise
 
 def has_instruction_data(config: Config) -> bool:
     """By the columns of the first file here. A run on text has kept a schema by its first round."""
-    if config.text or config.target or config.schema or kept_schema(config):
+    if config.text or config.target or kept_schema(config) or kind_of(config.dataset) == ".txt":
         return False
-    if kind_of(config.dataset) == ".txt":
+    if config.schema and ((schema := Schema.load(config.schema)).text or schema.target):
         return False
-    if config.out and any(each.recorded_bytes for each in NodeFolder.all_in(config.out)):
+    if (
+        config.resume
+        and config.out
+        and any(each.recorded_bytes for each in NodeFolder.all_in(config.out))
+    ):
         return True
     ranks = range(config.nodes) if config.rank is None else [config.rank]
     for path in filter(Path.is_file, (for_rank(config.dataset, rank) for rank in ranks)):
@@ -69,6 +74,8 @@ class ChatJob(PretrainedJob):
             return (PairEncoder if self._is_encoder_decoder else CausalEncoder)(self._tokenizer)
 
     def named_model(self) -> nn.Module:
+        if self._is_encoder_decoder and self.config.loss not in ("auto", "cross-entropy"):
+            raise InputError("an encoder-decoder trains on its own loss, so --loss does not apply")
         return load_language_model(self.base, self.config.lora, self.config.precision, answers=True)
 
     def shards(self, ranks: Sequence[int]) -> list[Shard]:
@@ -103,12 +110,16 @@ class ChatJob(PretrainedJob):
         lines = [line for path in paths for line in self._file(path).describe()]
         for rank, shard in zip(ranks, self.shards(ranks), strict=True):
             parts: Any = shard
-            cut, lost, total = np.sum([(p.cut, p.lost, p.conversations) for p in parts], axis=0)
+            counts = [(p.conversations, p.cut, p.lost, p.unknown) for p in parts]
+            total, cut, lost, unknown = np.sum(counts, axis=0)
+            start = f"Warning: of node {rank}'s {total:,} conversations,"
             if cut or lost:
                 lines.append(
-                    f"Warning: of node {rank}'s {total:,} conversations, {cut:,} are cut at "
-                    f"{most:,} tokens (--max-length), and {lost:,} more lose their whole answer"
+                    f"{start} {cut:,} are cut at {most:,} tokens (--max-length), "
+                    f"and {lost:,} more lose their whole answer"
                 )
+            if unknown:
+                lines.append(f"{start} {unknown:,} have answers with signs that the model lacks")
         return lines
 
     def digest(self) -> Digest:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from peerfl.learning.learner import Learner
 from peerfl.learning.outputs import Binary, Classes, NextToken
 from peerfl.learning.replica import as_real
 from peerfl.learning.seeding import seeded
+from peerfl.learning.task import KeywordTask
 from peerfl.support.randomness import generator
 
 POOL = 512  # samples drawn in a round
@@ -156,8 +159,11 @@ class DataJudge:
     @torch.no_grad()
     def trial(self, parameters: Tensor) -> Trial:
         output_type, batches, losses = self.task.output_type, [], []
+        sample = [batch for batch, _ in self._trial_sample()]
+        if isinstance(self.task, KeywordTask) and shifts.are_answers(output_type, *sample[0]):
+            return self._trial_of_answers(self.task, parameters, sample)
         with self.learner.replica.trying(parameters):
-            for (inputs, targets), _ in self._trial_sample():
+            for inputs, targets in sample:
                 outputs, loss = self.task.run(inputs, targets)
                 if shifts.can_shift(self.config, output_type, outputs, targets):
                     batches.append((outputs, targets))
@@ -170,6 +176,18 @@ class DataJudge:
             # Without the adjustment, an honest site's class shares would show in those as harm.
             return trial if self.config.logit_adjustment else trial._replace(balanced=None)
         return Trial(torch.tensor(losses or [0.0], dtype=torch.float64, device="cpu"))
+
+    def _trial_of_answers(
+        self, task: KeywordTask, parameters: Tensor, sample: list[Batch]
+    ) -> Trial:
+        """Sites differ in the words of their answers, as they do in their class shares."""
+        tokens = shifts.commonest_tokens(targets for _, targets in sample)
+        with self.learner.replica.trying(parameters):
+            chunks = chain.from_iterable(starmap(task.token_rows, sample))
+            parts = list(starmap(partial(shifts.as_classes, tokens=tokens), chunks))
+        rows, classes, rest = map(torch.cat, zip(*parts, strict=True))
+        losses, outputs, _ = shifts.losses_of(rows, classes)
+        return Trial(losses + rest, outputs)
 
     def gradient(self, parameters: Tensor) -> Tensor:
         replica, sample = self.learner.replica, self._sample(self._size)

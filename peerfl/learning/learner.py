@@ -112,7 +112,7 @@ class Learner:
         config, lengths = self.config, lengths_of(self.train_data)
 
         def fetch(data: Samples, indices: np.ndarray) -> Step:
-            if lengths is None:
+            if lengths is None or "loss" in config.own_code:  # which need not be a mean
                 parts = np.split(indices, cuts(len(indices), config.batch_size))
             else:
                 parts = by_tokens(indices, config.batch_size, lengths, config.device)

@@ -105,6 +105,11 @@ class NextToken(Classes):
     def terms(self, outputs: Tensor, targets: Tensor) -> int:
         return int((targets[..., self.offset :] != IGNORED).sum())
 
+    def labelled(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """A row of the outputs and a label, for each token that counts."""
+        labels = targets[:, self.offset :]
+        return outputs[:, : labels.shape[1]][labels != IGNORED], labels[labels != IGNORED]
+
     def correct(self, outputs: Tensor, targets: Tensor) -> None:
         return None
 

@@ -4,16 +4,18 @@ Sites differ in their class shares, or in their targets' mean. An honest neighbo
 therefore shifted against our data, which says nothing of what it has learnt.
 """
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from peerfl.config import Config
-from peerfl.learning.outputs import Binary, Classes, OutputType, Regression
+from peerfl.learning.outputs import IGNORED, Binary, Classes, NextToken, OutputType, Regression
 
 ITERATIONS = 6  # of iterative scaling
 LEAST = 1e-30  # probability, above zero
+MOST_TOKENS = 255  # of a language model, that get a shift of their own
 
 
 def can_shift(config: Config, output_type: OutputType, outputs: Any, targets: Any) -> bool:
@@ -27,6 +29,36 @@ def can_shift(config: Config, output_type: OutputType, outputs: Any, targets: An
     # Further axes may differ in length from batch to batch.
     is_regression = isinstance(output_type, Regression) and config.loss in ("auto", "mse", "l1")
     return is_regression and outputs.dim() <= 2 and outputs.numel() == targets.numel()
+
+
+def are_answers(output_type: OutputType, inputs: Any, targets: Any) -> bool:
+    """Whether a language model's labels leave out a prompt, so that they are like classes."""
+    if not (isinstance(output_type, NextToken) and isinstance(inputs, Mapping)):
+        return False
+    return not output_type.offset or bool(targets[:, 1:2].eq(IGNORED).all())
+
+
+def commonest_tokens(targets: Iterable[Tensor]) -> Tensor:
+    tokens, counts = torch.cat([each[each != IGNORED] for each in targets]).unique(
+        return_counts=True
+    )
+    return tokens[counts.argsort(descending=True, stable=True)[:MOST_TOKENS]]
+
+
+def as_classes(logits: Tensor, labels: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With a class for each of these tokens, and one for all others.
+
+    Returns the classes' logits, the labels' classes, and the loss that remains within a class.
+    """
+    logits, matches = logits.float(), labels[:, None] == tokens
+    others = logits.index_fill(1, tokens, torch.finfo(torch.half).min).logsumexp(1, keepdim=True)
+    rows = torch.cat([logits[:, tokens], others], dim=1)
+    classes = matches.int().argmax(dim=1).where(matches.any(dim=1), len(tokens))
+    return (
+        rows,
+        classes,
+        (rows.gather(1, classes[:, None]) - logits.gather(1, labels[:, None]))[:, 0],
+    )
 
 
 def rows_of(output_type: OutputType, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

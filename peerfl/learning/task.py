@@ -5,7 +5,7 @@ Training, evaluation, the judge and the attacks on data all go through a `Task`,
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -123,6 +123,11 @@ class KeywordTask(Task):
             )
         return _logits(outputs), loss.reshape(())
 
+    def token_rows(self, inputs: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        """A language model's logits and labels, in chunks, for the tokens that count."""
+        assert isinstance(self.output_type, NextToken)
+        yield self.output_type.labelled(self.run(inputs, targets)[0], targets)
+
 
 class LanguageTask(KeywordTask):
     """A pretrained language model whose logits nobody reads, so that `run` need give none."""
@@ -142,10 +147,14 @@ class LanguageTask(KeywordTask):
         with blaming(self.config):
             return None, self._token_loss(inputs, targets)
 
+    def token_rows(self, inputs: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        return (self._token_loss.rows if self._token_loss else super().token_rows)(inputs, targets)
+
 
 def make_task(config: Config, module: nn.Module, inputs: Any, targets: Any) -> Task:
     wants_own_loss = config.loss == "auto" or (
-        config.loss == "cross-entropy" and _predicts_next_token(module)
+        config.loss == "cross-entropy"
+        and (_generates(module) if config.pretrained else _predicts_next_token(module))
     )
     takes_labels = takes_keywords(module, inputs) and "labels" in signature_of(module).parameters
     has_own_loss = targets is None or (takes_labels and wants_own_loss)

@@ -3,7 +3,7 @@
 All the logits of a batch can take more memory than the model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from peerfl.config import Config
 from peerfl.learning.economy import in_precision
-from peerfl.learning.outputs import IGNORED, NextToken
+from peerfl.learning.outputs import NextToken
 
 LOGITS_AT_ONCE = 1 << 25
 TOLERANCE = 1e-3  # relative
@@ -28,12 +28,18 @@ class TokenLoss:
         self._logits = in_precision(config, self._head)
 
     def __call__(self, inputs: Any, targets: Tensor) -> Tensor:
-        labels = targets[:, self._tokens.offset :]
-        states, kept = self._states(inputs, targets)[0][:, : labels.shape[1]], labels != IGNORED
-        size = max(1, LOGITS_AT_ONCE // self._tokens.count)
-        *chunks, last = zip(states[kept].split(size), labels[kept].split(size), strict=True)
+        *chunks, last = self._chunks(inputs, targets)
         total = sum(checkpoint(self._sum, *each, use_reentrant=False) for each in chunks)
-        return (total + self._sum(*last)) / kept.sum()
+        return (total + self._sum(*last)) / sum(len(labels) for _, labels in (*chunks, last))
+
+    def rows(self, inputs: Any, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The logits and the labels, in chunks."""
+        return ((self._logits(states), labels) for states, labels in self._chunks(inputs, targets))
+
+    def _chunks(self, inputs: Any, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        states, labels = self._tokens.labelled(self._states(inputs, targets)[0], targets)
+        size = max(1, LOGITS_AT_ONCE // self._tokens.count)
+        return zip(states.split(size), labels.split(size), strict=True)
 
     def _sum(self, states: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(self._logits(states), labels, reduction="sum")

@@ -48,6 +48,12 @@ def test_every_format_gives_the_same_conversation(tmp_path, name, suffix):
     assert [each.messages for each in read(path).conversations] == [talk(ASKED, ANSWER)] * 3
 
 
+def test_no_field_of_a_prompt_is_lost(tmp_path):
+    row = {"instruction": "a", "context": "b", "input": "c", "output": "d", "history": [["e", "f"]]}
+    write_jsonl(path := tmp_path / "t.jsonl", [row])
+    assert read(path).conversations[0].messages == talk("e", "f", "a\n\nb\n\nc", "d")
+
+
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
@@ -72,13 +78,14 @@ def test_a_malformed_conversation_is_named(tmp_path, messages, cause):
 @pytest.mark.slow
 def test_what_is_cut_or_lost_is_counted(tmp_path):
     long, model = "poor " * 12, chat_model(tmp_path / "m")
-    odd = [("poor", long)] * 2 + [(long, "poor")] * 3 + [("poor", " ")]
+    odd = [("poor", long)] * 2 + [(long, "poor")] * 3 + [("poor", " "), ("poor", "{")]
     rows = [*pairs(10), *({"prompt": a, "completion": b} for a, b in odd)]
     path = write_jsonl(tmp_path / "t.jsonl", rows)
     job = ["check", "--dataset", path, "--model", model, "--nodes", 1, "--max-length"]
     said = command(*job, 10)
-    assert "15 conversations, 2 are cut at 10 tokens (--max-length), and 3 more lose" in said
+    assert "16 conversations, 2 are cut at 10 tokens (--max-length), and 3 more lose" in said
     assert "left out 1 of t.jsonl without an answer (row 16)" in said
+    assert "16 conversations, 1 have answers with signs that the model lacks" in said
     assert "no answer begins within 3 tokens" in command(*job, 3, status=2)
 
 

@@ -7,6 +7,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
+from peerfl import InputError
 from peerfl.learning import token_loss
 from tests.support.chats import chat_model, learner_on, talk, write_jsonl
 from tests.support.checkpoints import checkpoint
@@ -119,11 +120,27 @@ def test_every_answer_is_learnt_with_its_end(tmp_path, with_template, template):
     assert shown == WORKED[template]
 
 
+@pytest.mark.parametrize("answer", ["d", "<think>Hm.</think>So."])
+def test_an_answer_follows_a_prompt_that_opens_it(tmp_path, with_template, answer):
+    thinking = EACH + "{{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endfor %}"
+    thinking += "{{ '<think>\n' * add_generation_prompt }}"
+    model, tokenizer = with_template("{{ date_string[-4:] }}" + thinking)
+    path = write_jsonl(tmp_path / "t.jsonl", [{"messages": talk("A?", answer)}])
+    inputs, (labels,) = whole_batch(learner_on(path, model))
+    learnt = answer.removeprefix("<think>") + "<|im_end|>"
+    assert tokenizer.decode(labels[labels >= 0]) == learnt
+    assert tokenizer.decode(inputs["input_ids"][0]) == f"2024A?<|im_end|><think>\n{learnt}"
+
+
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_an_encoder_decoder_has_the_loss_that_transformers_gives(tmp_path, family):
     model = chat_model(tmp_path / "m", family, None, decoder_start_token_id=1)
     rows = [{"messages": talk("poor", "fine fine")}, {"messages": talk("great awful", "usual")}]
-    learner = learner_on(write_jsonl(tmp_path / "t.jsonl", rows), model)
+    learner = learner_on(
+        path := write_jsonl(tmp_path / "t.jsonl", rows), model, loss="cross-entropy"
+    )
+    with pytest.raises(InputError, match="--loss does not apply"):
+        learner_on(path, model, loss="mse")
     inputs, labels = whole_batch(learner)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "m")
     pairs = zip(inputs["input_ids"], labels.where(labels >= 0, 1), strict=True)

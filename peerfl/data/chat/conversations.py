@@ -17,7 +17,9 @@ FIELDS = {
     "messages": ("messages", "conversations"),
     "prompt": ("prompt", "instruction"),
     "completion": ("completion", "output", "response"),
-    "input": ("input", "context"),
+    "input": ("input",),
+    "context": ("context",),
+    "history": ("history",),
     "system": ("system",),
     "tools": ("tools",),
 }
@@ -81,8 +83,9 @@ def _messages(row: Row, answered: bool) -> list[Message]:
     if row["messages"]:
         turns = _listed(row["messages"], "its messages")
     elif row["prompt"]:
-        prompt = "\n\n".join(filter(None, (row["prompt"], row["input"])))
-        turns = _turns(prompt, "user") + _turns(row["completion"], "assistant")
+        prompt = "\n\n".join(filter(None, (row["prompt"], row["context"], row["input"])))
+        turns = _history(row["history"] or "[]") + _turns(prompt, "user")
+        turns += _turns(row["completion"], "assistant")
     else:
         raise ValueError(f"it has no prompt; expected {FORMATS}")
     messages = [_message(turn, place) for place, turn in enumerate(turns, 1)]
@@ -101,6 +104,14 @@ def _listed(cell: str, what: str) -> list[Any]:
         if isinstance(value := json.loads(cell), list):
             return value
     raise ValueError(f"{what} are not a list in JSON")
+
+
+def _history(cell: str) -> list[Any]:
+    pairs = _listed(cell, "its earlier turns")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("its history is not a list of [question, answer] pairs")
+    roles = ("user", "assistant")
+    return [{"role": r, "content": c} for pair in pairs for r, c in zip(roles, pair, strict=True)]
 
 
 def _turns(cell: str, role: str) -> list[Any]:

@@ -1,6 +1,7 @@
 """Conversations as tokens, with labels for the answers alone."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from peerfl.data.chat.conversations import Conversation
 from peerfl.data.chat.templates import end_of_turn, render
 from peerfl.data.files.examples import IGNORED, check_embedded
+
+MARK = "\ue000"  # stands in for an answer, to show what a template puts around it
+# Llama's template would give today's date, and a run must resume alike on any day.
+_render = partial(render, date_string="26 Jul 2024")
 
 
 class Example(NamedTuple):
@@ -48,11 +53,13 @@ class CausalEncoder:
 
     def _around(self, conversation: Conversation, place: int) -> tuple[str, str]:
         """The text up to an answer, and up to its end."""
-        prompt = render(self._tokenizer, conversation, place, as_prompt=True)
-        through = render(self._tokenizer, conversation, place + 1, as_prompt=False)
-        content = conversation.messages[place]["content"].strip()
-        if content and not through.startswith(prompt) and content in through:
-            through = prompt + through[through.rindex(content) :]
+        text = partial(_render, self._tokenizer, conversation)
+        before, answer = conversation.messages[:place], conversation.messages[place]
+        prompt, through = text(before, add_generation_prompt=True), text([*before, answer])
+        if (content := answer["content"].strip()) and not through.startswith(prompt):
+            head, _, tail = text([*before, answer | {"content": MARK}]).rpartition(MARK)
+            opening = prompt.removeprefix(head).strip()  # such as <think>
+            through = prompt + content.removeprefix(opening).lstrip() + tail
         return prompt, through + self._ending
 
     def _example(self, texts: list[str]) -> Example:
@@ -74,7 +81,8 @@ class PairEncoder:
     def __call__(self, conversation: Conversation) -> Iterator[Example]:
         tokenizer, most = self._tokenizer, self._most
         for place in (each for each in conversation.answers if each <= most):
-            prompt = render(tokenizer, conversation, place, as_prompt=True)
+            before = conversation.messages[:place]
+            prompt = _render(tokenizer, conversation, before, add_generation_prompt=True)
             source = tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]
             answer = conversation.messages[place]["content"]
             target = tokenizer(text_target=answer, verbose=False)["input_ids"]
@@ -98,12 +106,15 @@ class ChatSamples:
     ) -> None:
         """`units` are the conversations' keys, under `--epsilon`."""
         self._padding, found = tokenizer.pad_token_id, []
-        self.conversations, self.cut, self.lost = len(conversations), 0, 0
+        self.conversations, self.cut, self.lost, self.unknown = len(conversations), 0, 0, 0
+        # GPT-2 ends a text with its unknown token, and needs none.
+        unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id, tokenizer.bos_token_id}
         for owner, conversation in enumerate(conversations):
             examples = list(encode(conversation))
             kept = [(each, owner) for each in examples if len(each.labels)]
             self.lost += not kept
             self.cut += bool(kept) and any(each.is_cut for each in examples)
+            self.unknown += any(unknown & set(each.labels.tolist()) for each in examples)
             found += kept
         found.sort(key=lambda pair: _length(pair[0]))
         self._examples = [example for example, _ in found]

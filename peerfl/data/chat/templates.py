@@ -4,7 +4,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from peerfl.data.chat.conversations import Conversation
+from peerfl.data.chat.conversations import Conversation, Message
 
 _TURNS = (
     "{% for message in messages %}"
@@ -31,15 +31,14 @@ def give_template(tokenizer: Any, is_encoder_decoder: bool) -> None:
         tokenizer.chat_template = "{{ bos_token }}" * begins + plain
 
 
-def render(tokenizer: Any, conversation: Conversation, turns: int, as_prompt: bool) -> str:
-    """The first so many turns."""
-    messages, tools = conversation.messages[:turns], conversation.tools
+def render(
+    tokenizer: Any, conversation: Conversation, messages: list[Message], **variables: Any
+) -> str:
+    """Some of a conversation's messages. Unless they end in an answer, they ask for one."""
+    asks = messages[-1]["role"] != "assistant"
+    variables = {"add_generation_prompt": asks, "tools": conversation.tools} | variables
     try:
-        return str(
-            tokenizer.apply_chat_template(
-                messages, tools, tokenize=False, add_generation_prompt=as_prompt
-            )
-        )
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **variables))
     except (TemplateError, TypeError, ValueError) as error:
         raise conversation.refusal(f"the model's chat template refuses it: {error}") from None
 

@@ -124,7 +124,7 @@ def test_every_answer_is_learnt_with_its_end(tmp_path, with_template, template):
 def test_an_answer_follows_a_prompt_that_opens_it(tmp_path, with_template, answer):
     thinking = EACH + "{{ m.content.split('</think>')[-1] }}{{ eos_token }}{% endfor %}"
     thinking += "{{ '<think>\n' * add_generation_prompt }}"
-    model, tokenizer = with_template("{{ date_string[-4:] }}" + thinking)
+    model, tokenizer = with_template("{{ (date_string or '')[-4:] }}" + thinking)
     path = write_jsonl(tmp_path / "t.jsonl", [{"messages": talk("A?", answer)}])
     inputs, (labels,) = whole_batch(learner_on(path, model))
     learnt = answer.removeprefix("<think>") + "<|im_end|>"

@@ -27,7 +27,7 @@ DESKS |= {"warranty": "Dublin"}
 OPENINGS = ("", "Hello. ", "Hi, ", "Sorry, ", "Urgent: ", "Good day. ", "Hey! ", "Dear team, ")
 SEEN = ("my {} is wrong", "help with the {}", "I need a new {}", "where is my {}?", "fix this {}")
 UNSEEN = ("a question about my {}", "the {} worries me", "who handles a {}?")
-ROUNDS = 20
+ROUNDS = 10
 
 
 def messages(topics: Iterable[str], wordings: Iterable[str], openings: Iterable[str]) -> list[Any]:
@@ -57,7 +57,7 @@ def main(folder: Path, names: tuple[str, ...], seed: int) -> None:
     (rank,) = peerfl.Config(seed=seed, **liar).attackers  # type: ignore[arg-type]
     runs: dict[str, tuple[list[Any], dict[str, Any]]] = {
         "together": (thirds, {}),
-        "pooled": ([pooled], {"local_steps": 6}),  # as many steps as three sites take
+        "pooled": ([pooled], {"local_steps": 30}),  # as many steps as three sites take
         "alone": (thirds, {"rule": "local"}),
         "one liar": ([*thirds[:rank], pooled, *thirds[rank:]], liar),
     }
@@ -68,7 +68,7 @@ def main(folder: Path, names: tuple[str, ...], seed: int) -> None:
         for site, rows in enumerate(sites):
             write(here / f"{site}.jsonl", rows)
         job = {"model": MODEL, "lora": 8, "dataset": f"{here}/{{rank}}.jsonl", "test_data": asked}
-        job |= {"nodes": len(sites), "rounds": ROUNDS, "local_steps": 2, "batch_size": 8}
+        job |= {"nodes": len(sites), "rounds": ROUNDS, "local_steps": 10, "batch_size": 4}
         job |= {"seed": seed, "eval_every": ROUNDS, "compare_alone": False, "threads": 1}
         out = here / "run"
         summary = peerfl.simulate(**job | options, out=out, resume=out.exists()).summary

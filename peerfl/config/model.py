@@ -235,6 +235,11 @@ class Config(JobOptions):
         }
 
     @property
+    def awaits_model_defaults(self) -> bool:
+        """Whether the learning rate depends on what the user's own model turns out to hold."""
+        return "model" in self.own_code and not ("lr" in self.model_fields_set or self.epsilon)
+
+    @property
     def budget(self) -> float | None:
         """--pull-budget, or what --compress recommends. Peerguard judges shares, so needs more."""
         recommended = 2.0 if self.rule == "peerguard" else 1.0

@@ -25,6 +25,7 @@ from peerfl.learning.replica import make_replica
 from peerfl.network.step import Step
 from peerfl.node import machine
 from peerfl.node.alone import compare_alone
+from peerfl.node.defaults import with_model_defaults
 from peerfl.node.kinds import node_kind
 from peerfl.node.node import resume_together
 from peerfl.node.preflight import preflight
@@ -77,7 +78,7 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         device = machine.claim(config.replace(threads=config.threads or 1), 1)
         plugins.forget()
-        job = make_job(config)
+        job = make_job(config := with_model_defaults(config))
         make = partial(_make_copy, job) if own_code.reuses_objects(config) else job.model
         module = preflight(job, make).module
         if not config.threads and (threads := machine.simulation_threads(module)):

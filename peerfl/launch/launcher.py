@@ -21,7 +21,7 @@ from peerfl.config.jobs import SCHEMA_FILE
 from peerfl.errors import InputError, PeerflError
 from peerfl.launch.control import Launch
 from peerfl.launch.joining import check_real
-from peerfl.launch.supervisor import describe_end, in_a_child, is_halted
+from peerfl.launch.supervisor import describe_end, in_a_child, is_halted, settle_defaults
 from peerfl.network.addresses import LOOPBACK, SECRET_VARIABLE
 from peerfl.results.entry import lock_run, noting_a_stop
 from peerfl.results.failures import record_failure
@@ -50,7 +50,7 @@ def get_ready(config: Config) -> Iterator[Path]:
     from peerfl.node.preflight import try_once
 
     check_device(config, config.nodes)
-    config = pinned(config)
+    config = settle_defaults(pinned(config))
     schema = in_a_child(try_once, config)
     with lock_run(config) as config:
         out = prepare(config, range(config.nodes))

@@ -46,7 +46,7 @@ def supervise(config: Config, under_torchrun: bool, on_stop: Hook, on_poll: Hook
     """Runs one node until it has finished or is lost."""
     with signals.on_stop(signals.interrupt_once), ExitStack() as held:
         endpoint = joining.join(config, partial(in_a_child, joining.ask_torchrun))
-        config = config.replace(out=(config.out or endpoint.out).absolute())
+        config = settle_defaults(config).replace(out=(config.out or endpoint.out).absolute())
         folder = NodeFolder(config.out or endpoint.out, endpoint.rank)
         launch = Launch.current()  # which has made the folder ready, and speaks for all its nodes
         guest = held.enter_context(folder.claim(config.resume) if launch else enter(config, folder))
@@ -109,6 +109,19 @@ def in_a_child(function: Callable[..., Any], *arguments: object) -> Any:
             return pool.submit(function, *arguments).result()
     except BrokenProcessPool:
         raise PeerflError("the process that sets up the run was killed; is memory short?") from None
+
+
+def settle_defaults(config: Config) -> Config:
+    """With those that depend on the user's model. A fault in it is left for the node to report."""
+    with suppress(PeerflError):
+        return in_a_child(_with_model_defaults, config) if config.awaits_model_defaults else config
+    return config
+
+
+def _with_model_defaults(config: Config) -> Config:
+    from peerfl.node.defaults import with_model_defaults
+
+    return with_model_defaults(config)
 
 
 def _run_child(config: Config, endpoint: Endpoint, folder: NodeFolder, on_poll: Hook) -> int | None:

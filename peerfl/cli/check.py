@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 )
 @configured
 def check(config_file: Path | None, wait: int, **options: Any) -> None:
-    """Try a set-up without training, and estimate what it needs.
+    """Try a set-up and a few steps of training, and estimate what it needs.
 
     With --members, also try each neighbour, and say which step fails.
     """
@@ -36,15 +36,18 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
         raise InputError("--wait needs --members, the neighbours to wait for")
     from peerfl.check import traffic
     from peerfl.check.estimate import estimate
+    from peerfl.check.training import try_training
     from peerfl.config.jobs import for_rank
     from peerfl.defense.backdoor.guard import limitations
     from peerfl.jobs import make_job
     from peerfl.learning.triggered import TriggeredModel
+    from peerfl.node.defaults import with_model_defaults
     from peerfl.node.machine import check_device
     from peerfl.node.preflight import preflight
     from peerfl.node.warnings import setup_warnings
 
     check_device(config, 1)
+    config = with_model_defaults(config)
     learner = preflight(job := make_job(config))
     ranks = range(config.nodes) if config.rank is None else [config.rank]
     here = (r for r in ranks if r == learner.rank or for_rank(config.dataset, r).is_file())
@@ -63,12 +66,22 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
         from peerfl.node.private import describe_plan
 
         click.echo(f"Privacy: {describe_plan(learner)}")
-    unguarded = limitations(TriggeredModel.of(learner)) if config.anti_backdoor else ()
+    unguarded = list(limitations(TriggeredModel.of(learner))) if config.anti_backdoor else ()
     for warning in (*setup_warnings(config, parameters), *unguarded):
         click.echo(f"Warning: {warning}")
     click.echo("One batch passed through the model.")
+    rank, shard = learner.rank, (learner.train_data, learner.test_data)
+    del learner  # the trial and the handshake each make a model of their own
+    if not config.epsilon:  # whose noisy steps need the run's ledger
+        steps, before, after, fault = try_training(job, rank, shard)
+        click.echo(
+            f"Training: --optimizer {config.optimizer} --lr {config.lr:g} took the loss from "
+            f"{before:.3g} to {after:.3g} by step {steps}"
+        )
+        if fault:
+            click.echo(f"Warning: {fault}")
     if config.members:
-        del learner, job  # the handshake makes a model of its own
+        del job, shard
         _try_neighbours(config, wait)
 
 

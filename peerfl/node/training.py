@@ -15,6 +15,7 @@ from peerfl.learning.judge import DataJudge
 from peerfl.learning.learner import Learner
 from peerfl.learning.replica import Replica
 from peerfl.learning.triggered import TriggeredModel
+from peerfl.node.first_round import FirstRound
 from peerfl.node.harm import MixingHarm
 from peerfl.node.node import Node, section
 from peerfl.protocol.exchange import Exchange
@@ -44,6 +45,7 @@ class TrainingNode(Node):
         if self.adversary and isinstance(self.adversary.attack, Backdoor):
             self.adversary.attack.prepare(self.learner)
         self._harm = MixingHarm(self.learner)
+        self._first_round = FirstRound(self.learner, store.folder)
         self._spent = 0.0  # seconds between the last exchange and the training after it
 
     def _make_learner(self, config: Config, rank: int, replica: Replica, shard: Shard) -> None:
@@ -55,6 +57,7 @@ class TrainingNode(Node):
     def train(self) -> Exchange:
         """The round up to its exchange."""
         learner, adversary, effort = self.learner, self.adversary, 0.0
+        self._first_round.before_training(self.round)
         self.begin_round()
         if self.round < self.config.rounds:
             poison = partial(adversary.attack.poison, data=self._data) if adversary else None
@@ -62,6 +65,7 @@ class TrainingNode(Node):
         exchange = self.exchange(TrainingStats(effort, self._samples))
         if self.diverged:
             learner.forget_optimizer()
+        self._first_round.after_training(self.round, self.diverged)
         with self.watch("evaluate"):
             self._harm.before_mixing(self.round)
         return exchange

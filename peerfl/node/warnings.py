@@ -19,7 +19,7 @@ from peerfl.defense.sketch import CountSketch
 from peerfl.jobs import Job
 from peerfl.learning.triggered import TriggeredModel
 from peerfl.results.folder import NodeFolder
-from peerfl.results.warnings import keep_warnings, warnings_of
+from peerfl.results.warnings import OF_TRAINING, keep_warnings, warnings_of
 from peerfl.topology import Topology
 from peerfl.topology.connectivity import count_parts
 
@@ -40,6 +40,11 @@ def announce_limitations(triggered: TriggeredModel | None, folder: NodeFolder | 
     """Adds the warnings about `--anti-backdoor` that show only once the data has loaded."""
     if triggered:
         _warn(list(limitations(triggered)), folder)
+
+
+def announce_training(warning: str, folder: NodeFolder) -> None:
+    log.warning(f"Warning: {warning}")
+    keep_warnings(folder, [warning], OF_TRAINING)
 
 
 def announce_data(job: Job, folders: Sequence[NodeFolder], speaks: bool = True) -> None:

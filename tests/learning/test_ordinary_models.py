@@ -156,7 +156,7 @@ def test_a_chosen_optimizer_and_loss(tmp_path, options):
 def test_divergence_is_reported_once_and_undone(tmp_path, caplog):
     result = simulate(tmp_path, lr=1e30, nodes=2, sketch_size=500)
     assert caplog.text.count("node 0: its own training diverged in round 0") == 1
-    assert len(caplog.records) == 2
+    assert caplog.text.count("diverged") == 2 and caplog.text.count("try --lr") == 1
     assert result.summary["diverged_nodes"] == [0, 1]
     start = make_job(Config(model=plug("perceptron"))).model(0).state_dict()
     torch.testing.assert_close(result.state_dict(0), start)

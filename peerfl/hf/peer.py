@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from peerfl.config import Config
+from peerfl.config.jobs import HUB
 from peerfl.data.samples import DatasetSamples
 from peerfl.errors import InputError
 from peerfl.launch import joining
@@ -79,7 +80,9 @@ class TrainerPeer(Peer):
         data = loader.dataset
         examples = list(islice(data, POOL)) if isinstance(data, IterableDataset) else data
         samples = DatasetSamples(examples, loader.collate_fn)
-        theirs = {"model": "Trainer:model", "dataset": "Trainer:train_dataset"}
+        # As for hf://, a language model's logits are then made in chunks, which TRL does too.
+        model = f"{HUB}Trainer" if hasattr(self.model, "get_output_embeddings") else "Trainer:model"
+        theirs = {"model": model, "dataset": "Trainer:train_dataset"}
         ours = {"seed": self.config.seed, "device": self.config.device, "batch_size": batch_size}
         config = Config.model_validate({**theirs, **ours})
         try:

@@ -85,7 +85,7 @@ def test_a_step_is_the_sum_of_gradients_clipped_one_by_one(make, is_batched):
     samples = DatasetSamples(TensorDataset(inputs, torch.arange(10) % 3))
     step, learner = step_of(peerfl.Config(**PLAIN), model, samples)
     torch.testing.assert_close(step, expected, atol=1e-5, rtol=0)
-    assert (len(learner.parts_of(np.arange(9))) == 1) == is_batched
+    assert (len(learner.parts_of(learner.train_data, np.arange(9))) == 1) == is_batched
 
 
 @pytest.mark.parametrize("labelled", [True, False])
@@ -102,7 +102,7 @@ def test_lora_clips_each_text_as_if_it_were_alone(tmp_path, labelled):
     expected = clipped_one_by_one(model, (model(**x, labels=y).loss for x, y in batches))
     step, learner = step_of(config, model, samples)
     assert float(step.norm()) == pytest.approx(float(expected.norm()), rel=1e-3)
-    assert len(learner.parts_of(np.arange(12))) == 1
+    assert len(learner.parts_of(learner.train_data, np.arange(12))) == 1
 
 
 def test_the_noise_has_its_stated_size_and_follows_no_seed():

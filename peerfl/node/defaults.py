@@ -13,12 +13,17 @@ TRAINING = ("optimizer", "lr", "weight_decay", "batch_size")
 
 
 def with_model_defaults(config: Config) -> Config:
-    """Makes the model to see what it holds. The run stores the result with its other settings."""
+    """The run stores the result with its other settings."""
     if not config.awaits_model_defaults:
         return config
-    job = make_job(config.replace(device="cpu", backend="gloo"))
-    defaults = fine_tuning_defaults(config, job.model(config.rank or 0))
+    defaults = model_defaults(config)
     return config.replace(**{k: defaults[k] for k in defaults.keys() - config.model_fields_set})
+
+
+def model_defaults(config: Config) -> dict[str, Any]:
+    """Makes the model to see what it holds."""
+    job = make_job(config.replace(device="cpu", backend="gloo"))
+    return fine_tuning_defaults(config, job.model(config.rank or 0))
 
 
 def fine_tuning_defaults(config: Config, module: nn.Module) -> dict[str, Any]:

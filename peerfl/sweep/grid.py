@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -12,8 +13,9 @@ from typing import Any
 
 from peerfl.config import Config, migrations, scopes, settings, share_of
 from peerfl.config.options import in_scope
-from peerfl.errors import InputError, unknown
+from peerfl.errors import InputError, PeerflError, unknown
 from peerfl.support.files import Null, read_yaml
+from peerfl.support.plugins import is_reference
 from peerfl.sweep.manifest import listed_cells
 from peerfl.topology import Topology
 
@@ -62,15 +64,32 @@ def read_grid(file: Path | str, **options: Any) -> Grid:
     axes = {key for point in points for key in point}
     flags = {key: flags[key] for key in flags if key in base}
     given = [settings.anchor(_merge(base, point, flags), file.parent) for point in points]
-    cells, begun = _cells(given, mode, axes), listed_cells(out)
+    cells, begun = _cells(_with_model_defaults(given, mode), mode, axes), listed_cells(out)
     if begun - cells.keys():  # like a resumed run, a sweep keeps the defaults that it began with
-        earlier = _cells(given, mode, axes, **migrations.FORMAT_1_OF_JOBS)
-        cells = max(cells, earlier, key=lambda each: len(begun & each.keys()))
+        earlier = (_cells(given, mode, axes, **each) for each in ({}, migrations.FORMAT_1_OF_JOBS))
+        cells = max(cells, *earlier, key=lambda each: len(begun & each.keys()))
     return Grid(list(cells.values()), out, mode, keep_models)
 
 
+def _with_model_defaults(given: list[Values], mode: str) -> Iterator[Values]:
+    """Those that depend on the user's own model, which is made once to see what it holds."""
+    found: dict[object, Values] = {}
+    for values in given:
+        is_own = is_reference(str(values.get("model", "")))
+        config = _config(_drop_unused_attack(values), mode) if is_own else None
+        if config and config.awaits_model_defaults:
+            from peerfl.node.defaults import model_defaults
+
+            if (key := (config.model, values.get("optimizer"))) not in found:
+                found[key] = {}
+                with suppress(PeerflError):  # which its runs report, while the others go on
+                    found[key] = model_defaults(config)
+            values = _merge(found[key], values)
+        yield values
+
+
 def _cells(
-    given: list[Values], mode: str, axes: Collection[str], **defaults: Any
+    given: Iterable[Values], mode: str, axes: Collection[str], **defaults: Any
 ) -> dict[str, Cell]:
     cells: dict[str, Cell] = {}
     for values in given:

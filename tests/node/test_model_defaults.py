@@ -5,6 +5,7 @@ import pytest
 import peerfl
 from peerfl.config import settings
 from peerfl.results.warnings import warnings_in
+from peerfl.sweep import read_grid
 from tests.support.checkpoints import checkpoint
 from tests.support.harness import flags, preload, weights
 from tests.support.tables import command
@@ -74,6 +75,13 @@ def test_a_stored_run_keeps_its_rate_and_was_told_of_a_better_one(job, tmp_path)
     peerfl.simulate(rounds=2, resume=True, out=tmp_path)
     assert trained_with(tmp_path) == ("sgd", 0.03, 32)
     assert "try --optimizer adamw --lr 0.0001" in "".join(warnings_in(tmp_path))
+
+
+def test_a_sweep_takes_them_too(job, tmp_path):
+    (grid := tmp_path / "grid.yaml").write_text("grid: {optimizer: [null, sgd], lr: [null, 0.5]}")
+    cells = read_grid(grid, **job(), out=tmp_path / "sweep").cells
+    found = {(cell.config.optimizer, cell.config.lr) for cell in cells}
+    assert found == {("adamw", 1e-4), ("sgd", 1e-3), ("sgd", 0.5)}
 
 
 def test_check_and_real_nodes_take_the_defaults_of_a_simulation(job, bench, tmp_path):

@@ -22,7 +22,7 @@ from peerfl.config.reading import Reading
 def predict(
     folder: Path, file: Path, to: Path, model: str | None, force: bool, reading: Reading
 ) -> None:
-    """Apply an exported model to a table's rows."""
+    """Apply an exported model to a table's rows, or to a folder's pictures."""
     from peerfl.export.predict import predict
 
     click.echo(f"Wrote {predict(folder, file, to, model, force, reading):,} predictions to {to}")

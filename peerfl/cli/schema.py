@@ -44,6 +44,8 @@ def schema(
     from peerfl.results.folder import make_directory
     from peerfl.support.files import refuse_to_replace
 
+    if file.is_dir():
+        raise InputError(f"{file} is a folder; pictures need no schema, only the same --classes")
     if regress and classes:
         raise InputError("--regress predicts a number, so --classes does not apply")
     if (regress or classes or text) and not target:

@@ -14,6 +14,7 @@ from peerfl.config.jobs import HUB, RANK, for_rank
 from peerfl.config.migrations import FORMAT
 from peerfl.errors import InputError
 from peerfl.support.files import write_atomically
+from peerfl.support.pictures import pictures_in
 
 FILE = "inputs.json"
 Digests = dict[str, str]  # by rank, or under "" for a file that all nodes read
@@ -36,7 +37,7 @@ class Location(NamedTuple):
         return {key: path for key, path in paths.items() if os.path.exists(path)}
 
     def digests(self, nodes: int) -> Digests:
-        return {key: _digest(path) for key, path in self.files(nodes).items()}
+        return {key: _digest(path, self.prefix == HUB) for key, path in self.files(nodes).items()}
 
 
 def locate(value: object) -> Location | None:
@@ -48,14 +49,23 @@ def locate(value: object) -> Location | None:
     return Location(prefix, Path(path), symbol) if path.startswith("/") else None
 
 
-def _digest(path: Path) -> str:
-    """Of a file, or of the visible files at the top of a model's folder."""
+def _digest(path: Path, is_model: bool) -> str:
+    """Of a file, of the visible files at the top of a model's folder, or of a folder's pictures."""
     digest = hashlib.sha256()
+
+    def add(each: Path) -> None:
+        if each.is_file():
+            with each.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+
     try:
-        for each in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
-            if each.is_file():
-                with each.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        if path.is_dir() and not is_model:
+            for name in pictures_in(path):
+                digest.update(os.fsencode(name))  # which gives its class, and its place in a split
+                add(path / name)
+        else:
+            for each in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
+                add(each)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
     return digest.hexdigest()

@@ -1,5 +1,6 @@
 """The forms that `--dataset` may take, each with its job, its defaults and its conflicts."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from peerfl.support.plugins import is_reference
 TEXT_KINDS = (".csv", ".tsv", ".json", ".jsonl", ".txt")  # which may be gzipped
 FILE_KINDS = (*TEXT_KINDS, ".parquet", ".xlsx")
 HUB = "hf://"
+IMAGE_MODEL = f"{HUB}microsoft/resnet-18"  # Apache-2.0, and small enough to train on a CPU
 RANK = "{rank}"
 SCHEMA_FILE = "schema.json"
 MOMENTUM_ROUNDS = 30  # over a longer horizon it stays high, and nodes swing apart
@@ -28,6 +30,12 @@ def kind_of(name: str) -> str | None:
 
 def for_rank(path: str | Path, rank: int) -> Path:
     return Path(str(path).replace(RANK, str(rank)))
+
+
+def _names_a_folder(name: str) -> bool:
+    """A bare word that is no folder is a misspelt dataset. A stored path may be gone."""
+    is_path = "/" in name or RANK in name
+    return os.path.isdir(name) or (is_path and not os.path.isfile(for_rank(name, 0)))
 
 
 class JobOptions(Options):
@@ -50,7 +58,7 @@ class JobOptions(Options):
 
     @property
     def file_per_node(self) -> bool:
-        return self.reads_files and (RANK in self.dataset or self.members is not None)
+        return self.form.is_path and (RANK in self.dataset or self.members is not None)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -77,10 +85,9 @@ class DataForm:
 
 # The options that only some forms take, and what each needs.
 DATA_OPTIONS = {
-    **dict.fromkeys(
-        ("test_data", "schema", "target", "text", "classes", "max_length"), "a --dataset FILE"
-    ),
-    **dict.fromkeys(("stratify", "privacy_unit", *Reading.model_fields), "a --dataset FILE"),
+    **dict.fromkeys(("test_data", "classes", "stratify"), "a --dataset FILE or FOLDER"),
+    **dict.fromkeys(("schema", "target", "text", "max_length"), "a --dataset FILE"),
+    **dict.fromkeys(("privacy_unit", *Reading.model_fields), "a --dataset FILE"),
     "collate": "a --dataset of your own",
 }
 
@@ -99,13 +106,27 @@ def _file_conflicts(config: JobOptions) -> Conflicts:
         f"--model {model} cannot read a table; mlp or a model of your own can": (
             not is_reference(model) and model != "mlp"
         ),
-        "--data-dir is for the built-in datasets; give the file's whole path in --dataset": (
+        **_path_conflicts(config, "file"),
+    }
+
+
+def _image_conflicts(config: JobOptions) -> Conflicts:
+    return {
+        f"a folder of pictures needs --model {HUB}NAME, with its image processor; a model of your "
+        "own needs a --dataset of your own": config.pretrained is None,
+        **_path_conflicts(config, "folder"),
+    }
+
+
+def _path_conflicts(config: JobOptions, kind: str) -> Conflicts:
+    return {
+        f"--data-dir is for the built-in datasets; give the {kind}'s whole path in --dataset": (
             config.data_dir is not None
         ),
-        f"--partition natural needs users; give each node a file, with {RANK} in --dataset": (
+        f"--partition natural needs users; give each node a {kind}, with {RANK} in --dataset": (
             config.partition == "natural"
         ),
-        "each node reads a whole file of its own, so --partition does not apply": (
+        f"each node reads a whole {kind} of its own, so --partition does not apply": (
             config.file_per_node and config.partition is not None
         ),
     }
@@ -141,7 +162,15 @@ OWN_DATA = DataForm(
 BUILT_IN = DataForm(
     lambda name: name.lower() in DATASETS, "peerfl.jobs.built_in:BuiltInJob", is_path=False
 )
-FORMS = [BUILT_IN, FILES, OWN_DATA]  # the first that matches applies
+IMAGES = DataForm(
+    _names_a_folder,
+    "peerfl.jobs.images:ImageJob",
+    "peerfl.jobs.images:ImageJob",
+    model=IMAGE_MODEL,
+    takes=("test_data", "classes", "stratify"),
+    conflicts=_image_conflicts,
+)
+FORMS = [BUILT_IN, FILES, OWN_DATA, IMAGES]  # the first that matches applies
 
 
 def form_of(dataset: str) -> DataForm | None:
@@ -154,7 +183,7 @@ def job_defaults(config: JobOptions) -> dict[str, Any]:
     common: dict[str, Any] = (
         {"rule": "peerguard"} if config.members or config.form is not BUILT_IN else {}
     )
-    common |= {"stratify": True} if config.reads_files else {}
+    common |= {"stratify": True} if "stratify" in config.form.takes else {}
     if config.pretrained:
         lr = 1e-3 if sgd else 5e-4 if config.lora else 1e-4
         return common | {"optimizer": "adamw", "lr": lr, "weight_decay": 0.01, "batch_size": 16}
@@ -190,7 +219,7 @@ def job_conflicts(config: JobOptions) -> Conflicts:
         },
         **{f"{key} needs --model {HUB}NAME": bool(v) and not hub for key, v in for_hub.items()},
         f"--model {HUB} needs a name or a folder after it": config.pretrained == "",
-        f"--model {config.model} needs a --dataset FILE, or a dataset of your own": (
+        f"--model {config.model} needs a --dataset FILE or FOLDER, or a dataset of your own": (
             hub and not form.pretrained_job
         ),
         "your own --dataset needs a --model": not (config.model or form.model or form is BUILT_IN),

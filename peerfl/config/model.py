@@ -121,6 +121,8 @@ class Config(JobOptions):
     @model_validator(mode="after")
     def _defaults_of_the_job(self) -> Self:
         # They stay unset, so that a Config made from this one's options gets its own.
+        if self.model is None and str(self.form.model).startswith(HUB):  # to be pinned as if given
+            self.__dict__["model"] = self.form.model
         self._fill(job_defaults(self))
         self._fill(rule_defaults(self, is_tuned=bool(self.model_fields_set & {"lr", "optimizer"})))
         self._fill(privacy_defaults(self))

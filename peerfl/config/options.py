@@ -47,15 +47,17 @@ class Run(BaseModel):
 
 class Data(BaseModel):
     dataset: str = option(
-        "demo", "A .csv, .tsv, .xlsx, .parquet, .json, .jsonl or .txt file.", CODE
+        "demo",
+        "A .csv, .tsv, .xlsx, .parquet, .json, .jsonl or .txt file, or a folder of pictures.",
+        CODE,
     )
     data_dir: Path | None = option(None, "Folder with the dataset's raw files.", LOCAL, PATH)
     partition: str | None = option(None, "natural (where the data has users), iid, dirichlet:B.")
     max_samples: int | None = option(None, "Most training samples that a node holds.", ge=1)
     test_data: Path | None = option(
-        None, "Held-out rows; by default a fifth of a node's own.", PATH
+        None, "Held-out rows or pictures; by default a fifth of a node's own.", PATH
     )
-    stratify: bool = option(False, "Hold out each class alike; on for a --dataset FILE.")
+    stratify: bool = option(False, "Hold out each class alike; on for a file or a folder.")
     target: str | None = option(None, "The column to predict.", min_length=1)
     text: str | None = option(None, "The column that a Hugging Face model reads.", min_length=1)
     classes: str | None = option(None, "The labels, as A,B,C, where a site may lack some.", LIST)

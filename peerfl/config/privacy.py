@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from peerfl.config.jobs import BUILT_IN, Conflicts, JobOptions
+from peerfl.config.jobs import BUILT_IN, IMAGES, Conflicts, JobOptions
 
 # Why each of these cannot go with it.
 UNACCOUNTED = {
@@ -43,12 +43,13 @@ def privacy_conflicts(config: JobOptions) -> Conflicts:
         "--epsilon cannot account for --max-samples: one row could push another out": (
             bool(config.max_samples) and config.form is not BUILT_IN
         ),
-        f"--epsilon cannot account for --partition {config.partition}; give each node a file": (
-            files and config.partition not in (None, "iid")
-        ),
+        f"--epsilon cannot account for --partition {config.partition}; give each node a file "
+        "or a folder": (config.form.is_path and config.partition not in (None, "iid")),
         "--epsilon takes nothing from the rows, so it needs a --schema that is public: write one, "
         "or run `peerfl schema` on public or made-up rows": files and not (hub or config.schema),
         "--epsilon takes nothing from the rows, so it needs --classes or a public --schema": (
             files and hub and bool(config.target) and not (config.classes or config.schema)
         ),
+        "--epsilon takes nothing from the pictures, not even their subfolders' names, so it needs "
+        "--classes": config.form is IMAGES and not config.classes,
     }

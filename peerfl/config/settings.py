@@ -102,8 +102,9 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             local = folder / expanduser(text.removeprefix(HUB))
             return f"{HUB}{local.absolute()}" if isdir(local) else text
         is_path = key in PATHS or (key == "topology" and is_graph_file(text, folder))
-        if key == "dataset" and (form := form_of(text) or form_of(str(folder / expanduser(text)))):
-            is_path = form.is_path
+        if key == "dataset":
+            form = form_of(text)
+            is_path = form.is_path if form else isdir(folder / expanduser(text))
         is_code = key in CODE and text.rpartition(":")[0].endswith(".py")
         return str((folder / expanduser(text)).absolute()) if is_path or is_code else text
 
@@ -157,7 +158,7 @@ def load(out: Path) -> Config:
 
 def save(config: Config, out: Path) -> None:
     defining = {key: value for key, value in _stored(config).items() if key not in OPERATIONAL}
-    if config.epsilon and config.reads_files:  # a digest would confirm a guess at a row
+    if config.epsilon and config.form.is_path:  # a digest would confirm a guess at a row
         del defining["dataset"], defining["test_data"]
     Inputs.note(out, config.nodes, defining, config.resume)
     write(config, out)

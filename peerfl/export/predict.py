@@ -1,8 +1,9 @@
-"""An exported model's predictions for a table's raw rows."""
+"""An exported model's predictions for a table's raw rows, or for pictures."""
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -18,15 +19,26 @@ from peerfl.data.files.description import MOST_WARNINGS, rows_of, warnings_of
 from peerfl.data.files.fit import Disagreement, Fit
 from peerfl.data.files.formats import read_batches, within_memory
 from peerfl.data.files.schema import Schema
+from peerfl.data.images.folder import model_inputs
 from peerfl.errors import InputError
 from peerfl.export.folder import MANIFEST
-from peerfl.export.predictions import columns_for, header_line, holds_predictions, lines_of
+from peerfl.export.predictions import (
+    Columns,
+    columns_for,
+    columns_for_pictures,
+    header_line,
+    holds_predictions,
+    lines_of,
+)
 from peerfl.jobs.files import exported_kind
+from peerfl.learning import vision
 from peerfl.results.folder import make_directory
 from peerfl.support import plugins
 from peerfl.support.files import read_text, refuse_to_replace, replacing
+from peerfl.support.pictures import SUFFIXES, is_picture, pictures_in
 
 log = logging.getLogger("peerfl")
+PICTURES_AT_ONCE = 16
 
 
 @torch.no_grad()
@@ -38,34 +50,65 @@ def predict(
     force: bool = False,
     reading: Reading | None = None,
 ) -> int:
-    """Writes a line for each of the file's rows, in its order, and returns their count."""
+    """Writes a line for each of a file's rows or a folder's pictures, and returns their count."""
     if to.resolve() == file.resolve():
         raise InputError(f"--to would overwrite the table {file}")
     (name, usual), schema, reading = read_manifest(folder), _schema(folder), reading or Reading()
     _check_model(folder, name, own_model)
+    if schema.images:
+        if reading != Reading():
+            raise InputError(f"{folder} reads pictures, so the flags for a table do not apply")
+        with _writing(to, _of_pictures(folder, schema, file), force) as count:
+            return count
+    if file.is_dir():
+        raise InputError(f"{file} is a folder, and {folder} was not trained on pictures")
     if read := set(map(key, reading.ignore)).intersection(map(key, schema.inputs)):
         raise InputError(f"--ignore leaves out {read.pop()!r}, which the model reads")
     with within_memory(file):
-        batches, fit, rows = read_batches(file, schema.inputs, reading), Fit(), 0
+        batches, fit = read_batches(file, schema.inputs, reading), Fit()
         first, forward = next(batches), exported_kind(schema).predictor(folder, schema, own_model)
         parts = (
             columns_for(batch, schema, torch.cat(list(forward(batch, fit))))
             for batch in chain([first], batches)
         )
-        head = next(parts)
-        if not force:
-            is_ours = partial(holds_predictions, columns=head)
-            refuse_to_replace(to, is_ours, "choose another --to, or add --force")
-        make_directory(to.parent)
-        with replacing(to) as path, path.open("wb") as output:
-            output.write(header_line(head))
-            for part in chain([head], parts):
-                output.write(lines_of(part, head))
-                rows += len(part["row"])
+        with _writing(to, parts, force) as rows:
             _judge(file, fit.disagreements(), usual, force)
     if left_out := first.source.left_out:
         log.warning(rows_of(file, rows, left_out))
     return rows
+
+
+def _of_pictures(folder: Path, schema: Schema, path: Path) -> Iterator[Columns]:
+    """For one picture, or for all those in a folder, at any depth."""
+    if path.is_dir():
+        root, names = path, list(pictures_in(path))
+    elif path.exists():
+        root, names = path.parent, list(filter(is_picture, [path.name]))
+    else:
+        raise InputError(f"there is no folder or picture {path}")
+    if not names:
+        raise InputError(f"{folder} reads pictures ({', '.join(SUFFIXES)}), and {path} holds none")
+    processor, model = vision.load_exported(str(folder))
+    for start in range(0, len(names), PICTURES_AT_ONCE):
+        some = names[start : start + PICTURES_AT_ONCE]
+        outputs = model(**model_inputs(processor, (root / name for name in some)))
+        yield columns_for_pictures(some, schema, outputs["logits"])
+
+
+@contextmanager
+def _writing(to: Path, parts: Iterator[Columns], force: bool) -> Iterator[int]:
+    """Gives the number of lines written. They replace `to` unless the block then fails."""
+    head, count = next(parts), 0
+    if not force:
+        is_ours = partial(holds_predictions, columns=head)
+        refuse_to_replace(to, is_ours, "choose another --to, or add --force")
+    make_directory(to.parent)
+    with replacing(to) as path, path.open("wb") as output:
+        output.write(header_line(head))
+        for part in chain([head], parts):
+            output.write(lines_of(part, head))
+            count += len(part["prediction"])
+        yield count
 
 
 def _judge(file: Path, found: Iterable[Disagreement], usual: list[Any], force: bool) -> None:

@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from peerfl.data.files.table import Table
 from peerfl.errors import InputError
 
 OURS, OF_CLASS = ("row", "prediction", "probability"), "probability_"
+STARTS = ("row,prediction", "file,prediction")  # of the header, for a table and for pictures
 Columns = dict[str, Any]  # of what Arrow takes for an array
 
 
@@ -27,6 +29,11 @@ def columns_for(table: Table, schema: Schema, outputs: Tensor) -> Columns:
         heading = f"{name} (input)" if _is_ours(name) else _as_text(name)
         columns[heading] = list(map(_as_text, table.column(name).cells()))
     return columns
+
+
+def columns_for_pictures(names: Sequence[str], schema: Schema, outputs: Tensor) -> Columns:
+    files = [_as_text(os.fsencode(name).decode(errors="backslashreplace")) for name in names]
+    return {"file": files, **_predictions(schema, outputs.double())}
 
 
 def _predictions(schema: Schema, outputs: Tensor) -> Columns:
@@ -91,7 +98,7 @@ def lines_of(columns: Columns, names: Collection[str]) -> bytes:
 def holds_predictions(path: Path, columns: Collection[str]) -> bool:
     """Whether the file has predictions, and nothing else but these columns."""
     with path.open(encoding="utf-8", errors="replace") as file:
-        if not (line := file.readline(csv.field_size_limit())).startswith("row,prediction"):
+        if not (line := file.readline(csv.field_size_limit())).startswith(STARTS):
             return False
     return all(_is_ours(name) or name in columns for name in next(csv.reader([line])))
 

@@ -35,11 +35,7 @@ def load_classifier(
     needs_tokenizer: bool = True,
     stored: Collection[str] = (),
 ) -> Any:
-    """A classifier of the labels, or a regression of the quantity. Call it through its `batching`.
-
-    Of a head that the checkpoint has, each label keeps its row, and the other rows are new.
-    `stored` are the names of the tensors that the run has saved, if it has begun.
-    """
+    """A text's classifier, or a regression of the quantity. Call it through its `batching`."""
     settings = load_settings(name)
     with hugging_face(name) as transformers:
         kind = transformers.AutoModelForSequenceClassification
@@ -48,25 +44,42 @@ def load_classifier(
         tokenizer = _tokenizer(name, needs_tokenizer)
         if tokenizer:
             agree_on_padding(settings, tokenizer, transformers)
-        rows = heads.known_rows(labels, settings.id2label)
-        earlier = _stored_layer(kind, name, settings) if rows else None
-        settings.id2label = dict(enumerate(labels))
-        settings.label2id = {label: i for i, label in enumerate(labels)}
-        settings.problem_type = "single_label_classification" if labels[1:] else "regression"
-        model, new = load_model(kind, name, settings)
-        head, layer = heads.output_layer(model)
-        # A stored run whose adapters learnt to suit a frozen head needs that head as it is.
-        copies = {each.partition(".modules_to_save.")[0] for each in stored}
-        if not stored or any(each.endswith((f".{head}", ".classifier")) for each in copies):
-            if head not in new:
-                heads.reset(layer)
-            if earlier:
-                heads.copy_rows(layer, earlier, rows)
-            if earlier and quantity:
-                heads.to_standard_units(layer, quantity)
-            new.add(head)
+        model, new = load_with_head(kind, name, settings, labels, quantity, stored)
         model.batching = _batching(model, tokenizer) if tokenizer else Batching.of(model)
         return with_adapters(model, name, lora, new, "SEQ_CLS") if lora else model
+
+
+def load_with_head(
+    kind: Any,
+    name: str,
+    settings: Any,
+    labels: Sequence[str],
+    quantity: Number | None = None,
+    stored: Collection[str] = (),
+) -> tuple[Any, set[str]]:
+    """The model with an output for each label, and the names of the layers that must train whole.
+
+    Of a head that the checkpoint has, each label keeps its row, and the other rows are new.
+    `stored` are the names of the tensors that the run has saved, if it has begun.
+    """
+    rows = heads.known_rows(labels, settings.id2label)
+    earlier = _stored_layer(kind, name, settings) if rows else None
+    settings.id2label = dict(enumerate(labels))
+    settings.label2id = {label: i for i, label in enumerate(labels)}
+    settings.problem_type = "single_label_classification" if labels[1:] else "regression"
+    model, new = load_model(kind, name, settings)
+    head, layer = heads.output_layer(model)
+    # A stored run whose adapters learnt to suit a frozen head needs that head as it is.
+    copies = {each.partition(".modules_to_save.")[0] for each in stored}
+    if not stored or any(each.endswith((f".{head}", ".classifier")) for each in copies):
+        if head not in new:
+            heads.reset(layer)
+        if earlier:
+            heads.copy_rows(layer, earlier, rows)
+        if earlier and quantity:
+            heads.to_standard_units(layer, quantity)
+        new.add(head)
+    return model, new
 
 
 def load_exported(folder: str) -> tuple[Any, Any]:
@@ -135,8 +148,18 @@ def probe_ids(model: Any) -> torch.Tensor:
     return torch.tensor(ids if end is None else [*ids[1:], end], device=model.device)
 
 
-def with_adapters(model: Any, name: str, rank: int, whole: set[str], task: str) -> Any:
-    """Adapters on the body's linear layers. The layers that `whole` names train without."""
+def with_adapters(
+    model: Any,
+    name: str,
+    rank: int,
+    whole: set[str],
+    task: str | None,
+    pictures: dict[str, torch.Tensor] | None = None,
+) -> Any:
+    """Adapters on the body's linear layers. The layers that `whole` names train without.
+
+    A vision model has no `task` in peft. It is tried on `pictures`, and its convolutions adapt too.
+    """
     import peft
     from transformers.pytorch_utils import Conv1D
 
@@ -144,7 +167,7 @@ def with_adapters(model: Any, name: str, rank: int, whole: set[str], task: str) 
     linear = {
         path: module
         for path, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D)
+        if (isinstance(module, nn.Linear | Conv1D) or (pictures and _is_plain_convolution(module)))
         and module in body
         and path not in whole
         and not (model.config.model_type in MAMBAS and path.endswith(".out_proj"))
@@ -154,19 +177,29 @@ def with_adapters(model: Any, name: str, rank: int, whole: set[str], task: str) 
         r=rank,
         lora_alpha=2 * rank,
         target_modules=list(linear),
-        modules_to_save=sorted(path for path in whole if not path.startswith("classifier.")),
+        # Given a task, peft saves the classifier by itself.
+        modules_to_save=sorted(p for p in whole if not (task and p.startswith("classifier."))),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
     )
     try:
         adapted = peft.get_peft_model(model, settings, revision=Source.of(name).revision)
         with torch.no_grad():
-            ids = probe_ids(model)[None]
-            answers = {"labels": ids} if task == "SEQ_2_SEQ_LM" else {}
-            adapted(input_ids=ids, attention_mask=torch.ones_like(ids), **answers)
+            adapted(**pictures or _probe_text(model, task))
     except (ValueError, TypeError, AttributeError) as error:
         reason = str(error).partition(". ")[0]
         raise InputError(f"peft cannot adapt {HUB}{name} ({reason}); leave out --lora") from None
     return adapted
+
+
+def _is_plain_convolution(module: nn.Module) -> bool:
+    """peft cannot merge an adapter into a grouped one, nor into one that rescales its weights."""
+    return type(module) is nn.Conv2d and module.groups == 1
+
+
+def _probe_text(model: Any, task: str | None) -> dict[str, torch.Tensor]:
+    ids = probe_ids(model)[None]
+    answers = {"labels": ids} if task == "SEQ_2_SEQ_LM" else {}
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **answers}
 
 
 def pretrained_parameters(module: Any) -> Iterator[nn.Parameter]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from peerfl.data.files.examples import TableSamples, TextSamples
+from peerfl.data.images.folder import PictureSamples
 from peerfl.data.samples import Samples, Subset
 from peerfl.learning import figures
 from peerfl.learning.figures import Ranking, ratio
@@ -17,6 +18,8 @@ from peerfl.learning.outputs import Binary, Classes
 from peerfl.results.evaluation import ClassFigures, Evaluation, Figures
 from peerfl.results.totals import mean
 from peerfl.support import heartbeat, plugins
+
+Labelled = TableSamples | TextSamples | PictureSamples
 
 
 class Scorer(ABC):
@@ -165,9 +168,9 @@ class ClassScorer(Scorer):
 
 
 def make_scorer(learner: Learner) -> Scorer | None:
-    """None unless the data is a file with a target, and the model's outputs are understood."""
+    """None unless the data is a labelled file or folder, and the outputs are understood."""
     data, output_type = learner.test_data, learner.task.output_type
-    if not isinstance(data, TableSamples | TextSamples) or data.targets is None:
+    if not isinstance(data, Labelled) or data.targets is None:
         return None
     if data.target_scaling:
         return RegressionScorer(data.target_scaling)
@@ -180,5 +183,5 @@ def targets_of(data: Samples) -> np.ndarray:
     """Those of a file's rows, without building their inputs."""
     if isinstance(data, Subset):
         return targets_of(data.samples)[data.indices]
-    assert isinstance(data, TableSamples | TextSamples) and data.targets is not None
+    assert isinstance(data, Labelled) and data.targets is not None
     return data.targets[data.rows] if isinstance(data, TableSamples) else data.targets

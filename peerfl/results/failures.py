@@ -10,7 +10,7 @@ from peerfl.config.migrations import FORMAT
 from peerfl.errors import PeerflError
 from peerfl.results.folder import NodeFolder
 from peerfl.support.files import write_atomically
-from peerfl.support.redaction import without_cells
+from peerfl.support.redaction import PICTURE, without_cells
 
 log = logging.getLogger("peerfl")
 
@@ -22,6 +22,8 @@ class Failure(NamedTuple):
 
 def record_failure(folder: NodeFolder, error: PeerflError) -> None:
     message = without_cells(str(error))
+    if PICTURE.search(str(error)):  # only its name leads to it, so the terminal has that
+        log.error(f"node {folder.rank}: {error}")
     content = {"format": FORMAT, "message": message, "exit_status": error.exit_status}
     try:
         write_atomically(folder.error, json.dumps(content, indent=2))

@@ -34,9 +34,10 @@ def registered(tmp_path, monkeypatch):
     (tmp_path / "Steep").mkdir()
     (tmp_path / "Steep" / "slope").write_text("3")
     monkeypatch.chdir(tmp_path)
-    FORMS.append(DataForm(os.path.isdir, f"{__name__}:LineJob", model="mlp", defaults={"lr": 0.5}))
+    form = DataForm(os.path.isdir, f"{__name__}:LineJob", model="mlp", defaults={"lr": 0.5})
+    FORMS.insert(0, form)
     yield
-    FORMS.pop()
+    FORMS.remove(form)
 
 
 def test_its_path_is_relative_to_the_file_and_its_defaults_apply(tmp_path, monkeypatch):

@@ -89,7 +89,7 @@ class Classes(_Strict):
 
 
 class Schema(_Strict):
-    """A table has `columns`; a Hugging Face model reads `text` instead.
+    """A table has `columns`; a Hugging Face model reads `text` or `images` instead.
 
     A file may leave the target and the text among the columns, for a run's flags to choose.
     """
@@ -97,6 +97,7 @@ class Schema(_Strict):
     format: int = FORMAT
     target: Annotated[Classes | Number, Field(discriminator="kind")] | None = None
     text: str | None = None
+    images: bool = Field(default=False, exclude_if=lambda images: not images)
     columns: tuple[Annotated[Number | Category | Ignored, Field(discriminator="kind")], ...] = ()
 
     @model_validator(mode="after")

@@ -1,0 +1,1 @@
+"""A folder of pictures, with a subfolder for each class."""

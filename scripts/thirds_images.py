@@ -23,6 +23,10 @@ from peerfl.learning.vision import load_processor
 
 CLASSES = ("top", "trousers", "pullover", "dress", "coat", "sandals", "shirt", "sneakers", "bag")
 SITES, TESTED = 3, 40  # the test pictures of a class
+RECIPES: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "sgd with logit adjustment": {"optimizer": "sgd", "logit_adjustment": True},
+}
 
 
 def write(folder: Path, split: Split, labels: range, count: int, skip: int = 0) -> None:
@@ -45,7 +49,8 @@ def scaled_model(folder: Path, side: int) -> str:
 
 def accuracy(out: Path, **options: Any) -> float:
     """The honest nodes' mean, after the last round."""
-    result = peerfl.simulate(out=out, eval_every=1000, checkpoint_every=0, **options)
+    brief: dict[str, Any] = {"eval_every": 1000, "checkpoint_every": 0, "compare_alone": False}
+    result = peerfl.simulate(out=out, **brief | options)
     honest = set(range(options["nodes"])) - set(result.summary["byzantine_nodes"])
     return fmean(result.records(rank)[-1]["accuracy"] or 0 for rank in honest)
 
@@ -54,41 +59,42 @@ def accuracy(out: Path, **options: Any) -> float:
 @click.option("--pictures", default=40, help="Training pictures of a class.")
 @click.option("--side", default=64, help="Pixels that the model sees; its own are 224.")
 @click.option("--rounds", default=10)
-@click.option("--lora", type=int)
-@click.option("--attack", "attacks", multiple=True, default=["ascent"])
-@click.option("--seed", default=0)
-def main(
-    pictures: int, side: int, rounds: int, lora: int | None, attacks: list[str], seed: int
-) -> None:
+@click.option("--attack", default="ascent")
+@click.option("--seed", default=1, help="The second recipe was chosen on seed 0.")
+def main(pictures: int, side: int, rounds: int, attack: str, seed: int) -> None:
     logging.getLogger("peerfl").setLevel(logging.ERROR)
     corpus, everything = load_corpus("demo", None), range(len(CLASSES))
+    lying: dict[str, Any] = {"nodes": SITES + 1, "attack": attack, "byzantine": 0.25}
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         write(root / "test", corpus.test, everything, TESTED)
         write(root / "pooled", corpus.train, everything, pictures)
         # The liar has pictures of its own, of every class, and the others keep their thirds.
-        (liar,) = Config(nodes=SITES + 1, attack="ascent", byzantine=0.25, seed=seed).attackers
+        (liar,) = Config(**lying, seed=seed).attackers
         write(root / f"four-{liar}", corpus.train, everything, pictures // SITES, skip=pictures)
         for site in range(SITES):
             write(root / f"three-{site}", corpus.train, everything[site::SITES], pictures)
             (root / f"four-{site + (site >= liar)}").symlink_to(root / f"three-{site}")
         shared = {"model": scaled_model(root / "model", side), "test_data": root / "test"}
-        shared |= {"rounds": rounds, "lora": lora, "seed": seed, "threads": 1}
+        shared |= {"rounds": rounds, "seed": seed, "threads": 1}
 
-        def run(name: str, dataset: str, **options: Any) -> float:
-            options |= {"dataset": str(root / dataset), "compare_alone": False}
-            return accuracy(root / "runs" / name, **shared, **options)
+        def run(case: str, dataset: str, **options: Any) -> list[float]:
+            found = []
+            for name, recipe in RECIPES.items():
+                given = shared | recipe | options | {"dataset": str(root / dataset)}
+                found.append(accuracy(root / "runs" / case / name, **given))
+                click.echo(f"{case}, {name}: {found[-1]:.1%}")
+            return found
 
-        alone = run("alone", "three-{rank}", nodes=SITES, rule="local")
-        pooled = run("pooled", "pooled", nodes=1, rule="local")
-        click.echo(f"alone {alone:.1%}, pooled {pooled:.1%}")
-        cases: dict[str, dict[str, Any]] = {"together": {"dataset": "three-{rank}", "nodes": SITES}}
-        for attack in attacks:
-            lying = {"nodes": SITES + 1, "attack": attack, "byzantine": 0.25}
-            cases[f"one {attack} in four"] = {"dataset": "four-{rank}", **lying}
-        for case, options in cases.items():
-            found = run(case, **options)
-            click.echo(f"{case} {found:.1%}: {(found - alone) / (pooled - alone):.0%} of the gap")
+        # Each end of the gap has its better recipe.
+        alone = max(run("alone", "three-{rank}", nodes=SITES, rule="local"))
+        pooled = max(run("pooled", "pooled", nodes=1, rule="local"))
+        for case, dataset, options in (
+            ("together", "three-{rank}", {"nodes": SITES}),
+            ("with a liar", "four-{rank}", lying),
+        ):
+            closed = ((each - alone) / (pooled - alone) for each in run(case, dataset, **options))
+            click.echo(f"  of the gap: {', '.join(f'{each:.0%}' for each in closed)}")
 
 
 if __name__ == "__main__":

@@ -35,9 +35,8 @@ class FrozenBatchNorm(nn.Module):
             self.register_buffer(name, buffer)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        # Under --precision bf16, frozen weights have 16 bits and the statistics 32.
-        weight, bias = (each if each is None else each.float() for each in (self.weight, self.bias))
-        return batch_norm(inputs, self.running_mean, self.running_var, weight, bias, eps=self.eps)
+        mean, variance = self.running_mean, self.running_var
+        return batch_norm(inputs, mean, variance, self.weight, self.bias, eps=self.eps)
 
 
 def load_image_classifier(

@@ -15,7 +15,7 @@ from peerfl.config.settings import flag
 
 SETTINGS = in_scope(HANDSHAKE)
 GRAPH, SHAPES, INITIAL, FROZEN = "topology", "model shapes", "initial weights", "frozen weights"
-SCHEMA, CLASSES, TOKENIZER = "schema", "classes", "tokenizer"
+SCHEMA, CLASSES, TOKENIZER = "schema", "classes", "tokenizer or image processor"
 REVISION, PRETRAINED = "model revision", "pretrained weights"
 NAMES = (*SETTINGS, GRAPH, SHAPES, SCHEMA, CLASSES, TOKENIZER, REVISION)  # compared exactly
 WEIGHTS = (INITIAL, FROZEN, PRETRAINED)  # compared with a tolerance
@@ -66,6 +66,8 @@ class Parameters:
             seed = ", and seed whatever is random in it"
             here = f" (--model is {self.base} here)" if self.base else seed
             return f"; load the same revision of the pretrained model on every node{here}"
+        if CLASSES in names:
+            return "; give every site the same --classes, with those that it lacks"
         if FROZEN in names:
             return f"; load the same frozen weights on every node, or {SEEDING_ADVICE}"
         if INITIAL in names:

@@ -11,6 +11,7 @@ from pathlib import Path
 from peerfl.config import Config, settings
 from peerfl.config.inputs import locate
 from peerfl.config.jobs import SCHEMA_FILE
+from peerfl.data.files import cells
 from peerfl.errors import InputError, PeerflError
 from peerfl.report.run import write_report
 from peerfl.results import evaluation, membership, privacy, tables, warnings
@@ -109,7 +110,8 @@ def _audit(sites: Sites, nodes: dict[int, NodeFolder]) -> Iterator[str]:
 
 
 def _schema(out: Path) -> str | None:
-    return read_text(out / SCHEMA_FILE) if (out / SCHEMA_FILE).exists() else None
+    """In any letter case, as the handshake compares it."""
+    return cells.key(read_text(out / SCHEMA_FILE)) if (out / SCHEMA_FILE).exists() else None
 
 
 def _with_roles(sites: Sites, nodes: dict[int, NodeFolder]) -> Config:

@@ -42,7 +42,8 @@ def read_picture(path: Path, draft: bool = False) -> Image.Image:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             raise refusal(path, "is gone, or is a link to no file")
-        with Image.open(path, formats=list(FORMATS)) as picture:
+        # Given a path, Pillow would map a raw TIFF into memory, and garble one that is turned.
+        with path.open("rb") as file, Image.open(file, formats=list(FORMATS)) as picture:
             _check_size(path, *picture.size)
             if draft:
                 picture.draft(None, (1, 1))

@@ -33,7 +33,11 @@ class SiteFolders:
         """A run that has started keeps its classes, so its export needs no folder."""
         config = self.config
         if kept := kept_schema(config):
-            return Schema.load(kept)
+            schema = Schema.load(kept)
+            if config.classes and [*map(key, config.class_names)] != [*map(key, schema.classes)]:
+                stated = ",".join(schema.classes)
+                raise InputError(f"--classes is {config.classes}, but {kept} has {stated}")
+            return schema
         classes = config.class_names or self._classes_found()
         if len(set(map(key, classes))) < len(classes):
             raise InputError(f"--classes {config.classes} names a class twice, in some letter case")

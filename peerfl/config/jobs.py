@@ -28,6 +28,10 @@ def kind_of(name: str) -> str | None:
     return next(filter(plain.endswith, kinds), None)
 
 
+def not_a_file(name: str) -> str:
+    return f"{name} is not a {', '.join(FILE_KINDS)} file; save it as one"
+
+
 def for_rank(path: str | Path, rank: int) -> Path:
     return Path(str(path).replace(RANK, str(rank)))
 
@@ -211,7 +215,11 @@ def rule_defaults(config: JobOptions, is_tuned: bool = False) -> dict[str, Any]:
 def job_conflicts(config: JobOptions) -> Conflicts:
     form, hub = config.form, config.pretrained is not None
     for_hub = {"--lora": config.lora, "--text": config.text, "--max-length": config.max_length}
+    is_gone = form is IMAGES and not os.path.isdir(for_rank(config.dataset, config.rank or 0))
     return {
+        f"--dataset: {not_a_file(config.dataset)}": (
+            is_gone and bool(config.target or config.text or config.schema)
+        ),
         **{
             f"--{key.replace('_', '-')} needs {needed}": bool(getattr(config, key))
             for key, needed in DATA_OPTIONS.items()

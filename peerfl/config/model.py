@@ -10,12 +10,12 @@ from pydantic import ConfigDict, PrivateAttr, ValidationInfo, field_validator, m
 from peerfl.config import scopes, settling
 from peerfl.config.datasets import DATASETS
 from peerfl.config.jobs import (
-    FILE_KINDS,
     HUB,
     JobOptions,
     form_of,
     job_conflicts,
     job_defaults,
+    not_a_file,
     rule_defaults,
 )
 from peerfl.config.names import ATTACKS, LOSSES, MODELS, OPTIMIZERS, RULES
@@ -70,7 +70,7 @@ class Config(JobOptions):
             raise ValueError(f"name what to take from the file, as in {value}:name")
         field = str(info.field_name)
         if field == "dataset" and "." in value:
-            raise ValueError(f"{value} is not a {', '.join(FILE_KINDS)} file; save it as one")
+            raise ValueError(not_a_file(value))
         if field == "model" and "/" in value:
             raise ValueError(f"write {HUB}{value} for a Hugging Face model")
         if value.lower() not in NAMED[field]:

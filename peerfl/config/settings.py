@@ -104,7 +104,7 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         is_path = key in PATHS or (key == "topology" and is_graph_file(text, folder))
         if key == "dataset":
             form = form_of(text)
-            is_path = form.is_path if form else isdir(folder / expanduser(text))
+            is_path = form.is_path if form else text != "" and isdir(folder / expanduser(text))
         is_code = key in CODE and text.rpartition(":")[0].endswith(".py")
         return str((folder / expanduser(text)).absolute()) if is_path or is_code else text
 

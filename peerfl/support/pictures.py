@@ -30,7 +30,8 @@ def visible(folder: Path) -> list[os.DirEntry[str]]:
     try:
         entries = sorted(os.scandir(folder), key=lambda each: each.name)
     except OSError as error:
-        raise InputError(f"cannot read the folder {folder}: {error.strerror}") from None
+        message = f"the folder of pictures {str(folder)!r} cannot be read ({error.strerror})"
+        raise InputError(message) from None
     return [each for each in entries if each.name[0] != "." and each.name.lower() not in CLUTTER]
 
 

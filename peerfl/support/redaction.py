@@ -8,9 +8,9 @@ _CELL = re.compile(rf"""(, row \d+, column {_QUOTED}: [^'"\n]*){_QUOTED}""")
 # In a file without a header, the names of the columns are cells too.
 _NAMES = re.compile(rf"(unknown column {_QUOTED}); (?:choose from|did you mean) .*")
 _NAME = re.compile(rf"( columns named ){_QUOTED}")
-PICTURE = re.compile(rf"the picture {_QUOTED}")
+PICTURE = re.compile(rf"the (picture|folder of pictures) {_QUOTED}")
 
 
 def without_cells(text: str) -> str:
-    text = PICTURE.sub("a picture, which `peerfl check` names,", text)
+    text = PICTURE.sub(r"a \1, which `peerfl check` names,", text)
     return _NAME.sub(r"\1'…'", _NAMES.sub(r"\1", _CELL.sub(r"\1'…'", text)))

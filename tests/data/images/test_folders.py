@@ -137,6 +137,8 @@ def test_under_epsilon_no_picture_moves_another(photos):
     [
         ({"dataset": "fotos"}, "unknown dataset 'fotos'"),
         ({"dataset": "rows.xls"}, "save it as one"),
+        ({"dataset": "data/rows.cvs", "target": "y"}, "save it as one"),
+        ({"dataset": ""}, "unknown dataset"),
         ({"model": "mlp"}, "a folder of pictures needs --model hf://"),
         ({"target": "y"}, "--target needs a --dataset FILE"),
         ({"dataset": "site-{rank}", "partition": "iid"}, "a whole folder of its own"),

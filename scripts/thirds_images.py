@@ -23,10 +23,8 @@ from peerfl.learning.vision import load_processor
 
 CLASSES = ("top", "trousers", "pullover", "dress", "coat", "sandals", "shirt", "sneakers", "bag")
 SITES, TESTED = 3, 40  # the test pictures of a class
-RECIPES: dict[str, dict[str, Any]] = {
-    "defaults": {},
-    "sgd with logit adjustment": {"optimizer": "sgd", "logit_adjustment": True},
-}
+# The two ends of the gap take the better of these, so that neither is a weak baseline.
+RECIPES: list[dict[str, Any]] = [{}, {"optimizer": "sgd", "logit_adjustment": True}]
 
 
 def write(folder: Path, split: Split, labels: range, count: int, skip: int = 0) -> None:
@@ -60,7 +58,7 @@ def accuracy(out: Path, **options: Any) -> float:
 @click.option("--side", default=64, help="Pixels that the model sees; its own are 224.")
 @click.option("--rounds", default=10)
 @click.option("--attack", default="ascent")
-@click.option("--seed", default=1, help="The second recipe was chosen on seed 0.")
+@click.option("--seed", default=1)
 def main(pictures: int, side: int, rounds: int, attack: str, seed: int) -> None:
     logging.getLogger("peerfl").setLevel(logging.ERROR)
     corpus, everything = load_corpus("demo", None), range(len(CLASSES))
@@ -78,23 +76,19 @@ def main(pictures: int, side: int, rounds: int, attack: str, seed: int) -> None:
         shared = {"model": scaled_model(root / "model", side), "test_data": root / "test"}
         shared |= {"rounds": rounds, "seed": seed, "threads": 1}
 
-        def run(case: str, dataset: str, **options: Any) -> list[float]:
-            found = []
-            for name, recipe in RECIPES.items():
-                given = shared | recipe | options | {"dataset": str(root / dataset)}
-                found.append(accuracy(root / "runs" / case / name, **given))
-                click.echo(f"{case}, {name}: {found[-1]:.1%}")
-            return found
+        def run(dataset: str, **options: Any) -> float:
+            out = Path(tempfile.mkdtemp(dir=root))
+            return accuracy(out, dataset=str(root / dataset), **shared, **options)
 
-        # Each end of the gap has its better recipe.
-        alone = max(run("alone", "three-{rank}", nodes=SITES, rule="local"))
-        pooled = max(run("pooled", "pooled", nodes=1, rule="local"))
+        alone = max(run("three-{rank}", nodes=SITES, rule="local", **each) for each in RECIPES)
+        pooled = max(run("pooled", nodes=1, rule="local", **each) for each in RECIPES)
+        click.echo(f"alone: {alone:.1%}\npooled: {pooled:.1%}")
         for case, dataset, options in (
             ("together", "three-{rank}", {"nodes": SITES}),
             ("with a liar", "four-{rank}", lying),
         ):
-            closed = ((each - alone) / (pooled - alone) for each in run(case, dataset, **options))
-            click.echo(f"  of the gap: {', '.join(f'{each:.0%}' for each in closed)}")
+            found = run(dataset, **options)
+            click.echo(f"{case}: {found:.1%}, {(found - alone) / (pooled - alone):.0%} of the gap")
 
 
 if __name__ == "__main__":

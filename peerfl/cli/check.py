@@ -50,7 +50,7 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
     config = with_model_defaults(config)
     learner = preflight(job := make_job(config))
     ranks = range(config.nodes) if config.rank is None else [config.rank]
-    here = (r for r in ranks if r == learner.rank or for_rank(config.dataset, r).is_file())
+    here = (r for r in ranks if r == learner.rank or for_rank(config.dataset, r).exists())
     for line in job.describe(list(here), in_full=True):
         click.echo(line)
     needs, parameters = estimate(config, learner), len(learner.replica.parameters)

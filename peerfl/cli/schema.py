@@ -38,6 +38,7 @@ def schema(
 
     Without --to, the schema is printed.
     """
+    from peerfl.data.chat.conversations import are_instructions, columns_of
     from peerfl.data.files import description
     from peerfl.data.files.formats import read_table, within_memory
     from peerfl.data.files.inference import infer
@@ -54,6 +55,8 @@ def schema(
         raise InputError(f"--to would overwrite the table {file}")
     with within_memory(file):
         table = read_table(file, [target] if target else [], reading)
+        if not target and are_instructions(columns_of(table)):
+            raise InputError(f"{file} holds instruction data, which needs no schema")
         made = infer(
             table,
             target,

@@ -144,7 +144,7 @@ def read_manifest(folder: Path) -> tuple[str, list[Any]]:
 
 def _schema(folder: Path) -> Schema:
     if not (folder / SCHEMA_FILE).is_file():
-        raise InputError(f"{folder} was not trained on a table, so it cannot read one")
+        raise InputError(f"{folder} was not trained on a table; for chat, use `peerfl generate`")
     schema = Schema.load(folder / SCHEMA_FILE)
     if schema.target is None:
         raise InputError(f"{folder} is a language model; use `peerfl generate`")

@@ -43,6 +43,5 @@ def checkpoint_gradients(module: nn.Module) -> None:
             (renamed or part.gradient_checkpointing_enable)({"use_reentrant": False})
             return
     raise InputError(
-        "--gradient-checkpointing needs a Hugging Face model that supports it; "
-        "in a model of your own, call torch.utils.checkpoint"
+        "--gradient-checkpointing needs a Hugging Face model that supports it; leave it out"
     )

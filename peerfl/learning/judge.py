@@ -20,7 +20,6 @@ from peerfl.learning.learner import Learner
 from peerfl.learning.outputs import Binary, Classes, NextToken
 from peerfl.learning.replica import as_real
 from peerfl.learning.seeding import seeded
-from peerfl.learning.task import KeywordTask
 from peerfl.support.randomness import generator
 
 POOL = 512  # samples drawn in a round
@@ -160,8 +159,8 @@ class DataJudge:
     def trial(self, parameters: Tensor) -> Trial:
         output_type, batches, losses = self.task.output_type, [], []
         sample = [batch for batch, _ in self._trial_sample()]
-        if isinstance(self.task, KeywordTask) and shifts.are_answers(output_type, *sample[0]):
-            return self._trial_of_answers(self.task, parameters, sample)
+        if self.task.has_token_rows and shifts.are_answers(output_type, [y for _, y in sample]):
+            return self._trial_of_answers(parameters, sample)
         with self.learner.replica.trying(parameters):
             for inputs, targets in sample:
                 outputs, loss = self.task.run(inputs, targets)
@@ -177,13 +176,11 @@ class DataJudge:
             return trial if self.config.logit_adjustment else trial._replace(balanced=None)
         return Trial(torch.tensor(losses or [0.0], dtype=torch.float64, device="cpu"))
 
-    def _trial_of_answers(
-        self, task: KeywordTask, parameters: Tensor, sample: list[Batch]
-    ) -> Trial:
+    def _trial_of_answers(self, parameters: Tensor, sample: list[Batch]) -> Trial:
         """Sites differ in the words of their answers, as they do in their class shares."""
         tokens = shifts.commonest_tokens(targets for _, targets in sample)
         with self.learner.replica.trying(parameters):
-            chunks = chain.from_iterable(starmap(task.token_rows, sample))
+            chunks = chain.from_iterable(starmap(self.task.token_rows, sample))
             parts = list(starmap(partial(shifts.as_classes, tokens=tokens), chunks))
         rows, classes, rest = map(torch.cat, zip(*parts, strict=True))
         losses, outputs, _ = shifts.losses_of(rows, classes)

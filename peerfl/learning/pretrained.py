@@ -202,12 +202,18 @@ def _probe_text(model: Any, task: str | None) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **answers}
 
 
+def _was_loaded(model: nn.Module) -> bool:
+    """`name_or_path` does not tell, since a model that is made from a loaded config has it too."""
+    marks = (getattr(each, "_is_hf_initialized", False) for each in model.parameters())
+    return hasattr(model, "_weight_conversions") or any(marks)  # a copy keeps only the first
+
+
 def pretrained_parameters(module: Any) -> Iterator[nn.Parameter]:
     """Those in the bodies that `from_pretrained` has loaded, anywhere in a module.
 
     Adapters are left out, and so are poolers, which many checkpoints lack.
     """
-    if hasattr(type(module), "base_model_prefix") and getattr(module, "name_or_path", None):
+    if hasattr(type(module), "base_model_prefix") and _was_loaded(module):
         adapted = hasattr(module, "peft_config")
         for name, parameter in module.base_model.named_parameters():
             if "pooler" not in name and not (adapted and parameter.requires_grad):

@@ -4,7 +4,7 @@ Sites differ in their class shares, or in their targets' mean. An honest neighbo
 therefore shifted against our data, which says nothing of what it has learnt.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -31,11 +31,11 @@ def can_shift(config: Config, output_type: OutputType, outputs: Any, targets: An
     return is_regression and outputs.dim() <= 2 and outputs.numel() == targets.numel()
 
 
-def are_answers(output_type: OutputType, inputs: Any, targets: Any) -> bool:
+def are_answers(output_type: OutputType, targets: list[Tensor]) -> bool:
     """Whether a language model's labels leave out a prompt, so that they are like classes."""
-    if not (isinstance(output_type, NextToken) and isinstance(inputs, Mapping)):
+    if not isinstance(output_type, NextToken) or all(each.eq(IGNORED).all() for each in targets):
         return False
-    return not output_type.offset or bool(targets[:, 1:2].eq(IGNORED).all())
+    return not output_type.offset or all(each[:, 1:2].eq(IGNORED).all() for each in targets)
 
 
 def commonest_tokens(targets: Iterable[Tensor]) -> Tensor:

@@ -42,7 +42,7 @@ class Task:
     """Inputs go to the model, and its outputs and the targets to a loss."""
 
     output_type: OutputType
-    reports_perplexity = False
+    reports_perplexity = has_token_rows = False
 
     def __init__(self, config: Config, module: nn.Module, inputs: Any, targets: Any) -> None:
         self.config, self._call = config, in_precision(config, caller(module, inputs))
@@ -89,6 +89,11 @@ class Task:
         with blaming(self.config):
             return outputs, self._loss(outputs, targets)
 
+    def token_rows(self, inputs: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        """A language model's logits and labels, in chunks, for the tokens that count."""
+        assert isinstance(self.output_type, NextToken)
+        yield self.output_type.labelled(self.run(inputs, targets)[0], targets)
+
 
 class KeywordTask(Task):
     """A model that takes keywords and returns its own loss, as those of Hugging Face do."""
@@ -96,7 +101,11 @@ class KeywordTask(Task):
     def __init__(self, config: Config, module: nn.Module, inputs: Any, targets: Any) -> None:
         self.config, self._call = config, in_precision(config, caller(module, inputs))
         self._takes_logits, self.reports_perplexity = True, _generates(module)
-        self.output_type = self._read(module, self.run(inputs, targets)[0], targets)
+        logits = self.run(inputs, targets)[0]
+        self.output_type = self._read(module, logits, targets)
+        # Prompt tuning, for one, puts tokens of its own first.
+        is_language = isinstance(self.output_type, NextToken)
+        self.has_token_rows = is_language and logits.shape[:-1] == targets.shape
 
     def _read(self, module: nn.Module, logits: Any, targets: Any) -> OutputType:
         if not (isinstance(logits, Tensor) and isinstance(targets, Tensor)):
@@ -123,11 +132,6 @@ class KeywordTask(Task):
             )
         return _logits(outputs), loss.reshape(())
 
-    def token_rows(self, inputs: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
-        """A language model's logits and labels, in chunks, for the tokens that count."""
-        assert isinstance(self.output_type, NextToken)
-        yield self.output_type.labelled(self.run(inputs, targets)[0], targets)
-
 
 class LanguageTask(KeywordTask):
     """A pretrained language model whose logits nobody reads, so that `run` need give none."""
@@ -136,7 +140,7 @@ class LanguageTask(KeywordTask):
 
     def __init__(self, config: Config, module: nn.Module, inputs: Any, targets: Any) -> None:
         super().__init__(config, module, inputs, targets)
-        if isinstance(self.output_type, NextToken):
+        if self.has_token_rows and isinstance(self.output_type, NextToken):
             loss = TokenLoss(config, module, self._call, self.output_type)
             if loss.matches(inputs, targets, self.run(inputs, targets)[1]):
                 self._token_loss = loss

@@ -48,6 +48,11 @@ def test_every_format_gives_the_same_conversation(tmp_path, name, suffix):
     assert [each.messages for each in read(path).conversations] == [talk(ASKED, ANSWER)] * 3
 
 
+def test_no_schema_is_made_of_the_answers(tmp_path):
+    path = write_jsonl(tmp_path / "t.jsonl", pairs(30))
+    assert "needs no schema" in command("schema", path, status=2)
+
+
 def test_no_field_of_a_prompt_is_lost(tmp_path):
     row = {"instruction": "a", "context": "b", "input": "c", "output": "d", "history": [["e", "f"]]}
     write_jsonl(path := tmp_path / "t.jsonl", [row])

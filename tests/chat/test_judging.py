@@ -1,12 +1,17 @@
 """The judge forgives a neighbour the words of its answers, and nothing else."""
 
+import numpy as np
+import peft
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 import peerfl
+from peerfl.data.samples import DatasetSamples
 from peerfl.learning import shifts
 from peerfl.learning.judge import DataJudge
+from peerfl.learning.learner import Learner
+from peerfl.learning.replica import Replica
 from tests.support.chats import chat_model, learner_on, pairs, write_jsonl
 
 
@@ -37,6 +42,23 @@ def test_other_words_are_no_harm_but_wrong_answers_are(tmp_path):
     assert plain > 0.3 and forgiven < plain / 10
     swap = torch.tensor([*range(8), fine, great])
     assert harm(lambda logits: logits[..., swap])[0] > 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("odd", ["virtual tokens", "no labels"])
+def test_where_rows_and_labels_do_not_match_the_model_gives_the_loss(tmp_path, odd):
+    plain = learner_on(write_jsonl(tmp_path / "t.jsonl", pairs(4)), chat_model(tmp_path / "m"))
+    module, (inputs, labels) = plain.module, plain.batch(plain.train_data, np.array([0]))
+    if odd == "virtual tokens":
+        prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
+        module = peft.get_peft_model(module, prompt)
+        expected = module(**inputs, labels=labels).loss.item()
+    else:
+        labels, expected = torch.full_like(labels, -100), 0
+    data = DatasetSamples([{key: rows[0] for key, rows in (inputs | {"labels": labels}).items()}])
+    learner = Learner(peerfl.Config(), 0, Replica(module), (data, data))
+    losses = DataJudge(learner).trial(learner.replica.parameters).losses
+    assert losses.tolist() == [pytest.approx(expected)]
 
 
 def test_a_peer_refuses_the_options_of_our_training():

@@ -29,6 +29,11 @@ def head_only():
     model.body.requires_grad_(False)
     return model
 
+def from_scratch():
+    model = Whole()
+    model.body = transformers.AutoModel.from_config(model.body.config)
+    return model
+
 def adapted():
     import peft
     model = Whole()
@@ -62,6 +67,7 @@ def trained_with(out):
         ("Whole", {"optimizer": "sgd", "batch_size": 8}, ("sgd", 1e-3, 8)),
         ("Whole", {"lr": 0.002}, ("sgd", 0.002, 32)),
         ("adapted", {}, ("adamw", 5e-4, 16)),
+        ("from_scratch", {}, ("sgd", 0.03, 32)),
         ("head_only", {}, ("sgd", 0.03, 32)),
     ],
 )

@@ -14,6 +14,7 @@ from peerfl.support.text import printable
 
 # Such as train, Testing, seg_val and train2017.
 SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|eval|dev)(ing)?(set)?(?![a-z])")
+FLAT_SPLIT = re.compile(SPLIT.pattern + r"[ _-]?(set|data|images|\d*)")  # but not "freight train"
 MOST_NAMES = 8  # in a line
 
 
@@ -46,9 +47,14 @@ class Layout:
 
     def _refuse_splits(self, named: set[str]) -> None:
         """A lone `train` beside `car` is a class, unless it has subfolders."""
-        splits = [name for name in self.pictures if SPLIT.search(key(name))]
-        splits = sorted(set(splits) - {name for name in splits if key(name) in named})
-        is_nested = any(each.count("/") > 1 for name in splits for each in self.pictures[name])
+        nested = {n for n, files in self.pictures.items() if any(f.count("/") > 1 for f in files)}
+        splits = sorted(
+            name
+            for name in self.pictures
+            if (SPLIT.search if name in nested else FLAT_SPLIT.fullmatch)(key(name))
+            and key(name) not in named
+        )
+        is_nested = not nested.isdisjoint(splits)
         if 2 * len(splits) >= len(self.pictures) and (splits[1:] or is_nested):
             train, *others = sorted(splits, key=lambda name: "train" not in key(name))
             test = f" --test-data {self.path / others[0]}" if others else ""

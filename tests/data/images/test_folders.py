@@ -104,7 +104,11 @@ def test_a_layout_that_would_mislead_is_refused(names, options, message, photos,
 
 
 def test_trains_may_be_a_class(photos):
-    (photos / "red").rename(photos / "train")
+    (photos / "red").rename(photos / "freight train")
+    (photos / "green").rename(photos / "test strip")
+    assert len(folders(photos).schema.classes) == 3
+    (photos / "test strip").rename(photos / "green")
+    (photos / "freight train").rename(photos / "train")
     assert folders(photos).schema.classes == ("blue", "green", "train")
     (photos / "blue").rename(photos / "test")
     assert shards(photos, classes="train,test,green")

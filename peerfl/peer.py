@@ -17,7 +17,7 @@ from peerfl.build import connect, make_attack, make_rule
 from peerfl.config import Config, script
 from peerfl.defense import capabilities
 from peerfl.defense.base import TrainingStats
-from peerfl.errors import InputError
+from peerfl.errors import InputError, PeerflError
 from peerfl.launch import joining
 from peerfl.learning.evaluation import as_numbers
 from peerfl.learning.judge import Trial
@@ -28,9 +28,12 @@ from peerfl.node import machine
 from peerfl.node.node import Node
 from peerfl.node.session import make_session
 from peerfl.node.warnings import announce, announce_limitations
+from peerfl.parallel import is_parallel
+from peerfl.parallel.script import Shared, shared, together
 from peerfl.protocol.exchange import Exchange
 from peerfl.results.agreement import describe, holdings
 from peerfl.results.entry import enter, store_resumed_settings
+from peerfl.results.failures import record_failure
 from peerfl.results.folder import NodeFolder
 from peerfl.results.record import Record
 from peerfl.results.store import NodeStore
@@ -42,9 +45,15 @@ log = logging.getLogger("peerfl")
 Score = Callable[[nn.Module], float | Tensor]  # one loss, or one for each example
 Options = dict[str, Any]
 OF_OUR_TRAINING = {"precision", "gradient_accumulation", "gradient_checkpointing", "warmup"}
+OF_OUR_TRAINING |= {"processes", "shard"}
+ONE_SITE = (
+    "these processes train one model together, so they are one site, which needs members=, or "
+    "peers= and rank=. For a node in each process, leave out DDP and FSDP2, and make a Trainer and "
+    "its arguments inside `with peerfl.hf.own_process():`"
+)
 
 
-class Peer:
+class Peer(Shared):
     """Joins a model to the network. Use it under torchrun, or with `peers=` or `members=`.
 
     Options are those of `peerfl node`; the ones about data and training do not apply. `score`
@@ -55,10 +64,14 @@ class Peer:
     `members=` needs a `score` or a `rule`. With it, a script that is started again rejoins the
     network. If it has an `out`, it also gets back the model and the rule's memory of its last
     checkpoint.
+
+    With a DDP or FSDP2 model, all the processes of the site make the same calls, and are one node.
     """
 
     agreement: dict[str, Any] | None = None  # at the end: `models`, `apart` and `far_apart`
     _stopped = False  # by Ctrl-C
+    _shared: tuple[str, ...] = ("rank", "nodes", "round", "agreement", "is_open")
+    _resources: ExitStack | None = None
 
     def __init__(
         self,
@@ -74,16 +87,47 @@ class Peer:
         if given := sorted(options.keys() & OF_OUR_TRAINING):
             raise InputError(f"{given[0]}= is for peerfl's own training; set it in your loop")
         options = {"device": machine.device_of(model)} | options
+        file = Path(config) if config else None
+        if self._has_processes(model):
+            if not joining.is_placed(file, options):
+                raise InputError(ONE_SITE)
+            self._open_site(model, score)
+        try:
+            self._connect(model, file, score, samples, inputs, options)
+        except BaseException:
+            self._close_site(failed=True)
+            raise
+        if self._site:
+            self._site.watchdog.timeout = self.config.timeout
+            self._site.watchdog.max_wait = self.config.max_wait
+        atexit.register(self._close_at_exit)
+
+    def _has_processes(self, model: nn.Module) -> bool:
+        return is_parallel(model)
+
+    @together
+    def _connect(
+        self,
+        model: nn.Module,
+        file: Path | None,
+        score: Score | None,
+        samples: int | None,
+        inputs: Any,
+        options: Options,
+    ) -> None:
         # No momentum, since it was never measured with the script's own training.
         self._defaults: Options = {"outer_momentum": 0.0} | ({"rule": "peerguard"} if score else {})
-        self.config = self._gather(Path(config) if config else None, options)
+        self.config = self._gather(file, options)
         self._check(score, samples)
         may_cap = self.config.init == "shared" and "radius" in make_rule(self.config).honours
         if self.config.radius == "auto" and may_cap:
             self.config = self.config.replace(radius="travel")  # the model is not a built-in one
-        self._replica = replica = Replica(model, personal=self.config.personal)
+        self._replica = replica = self._make_replica(model)
         triggered = self._triggered(inputs) if self.config.anti_backdoor else None
-        self._samples, self._stored_config = samples or 0, script.describe(self.config, model)
+        self._samples, self._stored_config = (
+            samples or 0,
+            script.describe(self.config, replica.module),
+        )
         endpoint, judge = joining.join(self.config), _ScoreJudge(replica, score)
         self.rank, self.nodes = endpoint.rank, self.config.nodes
         with ExitStack() as resources:
@@ -105,10 +149,27 @@ class Peer:
                 self._start()
                 self._begin_round()
                 on_failure.pop_all()
-            self._resources: ExitStack | None = resources.pop_all()
-        atexit.register(self._close_at_exit)
+            self._resources = resources.pop_all()
 
-    @property
+    def _make_replica(self, model: nn.Module) -> Replica:
+        if not self._site:
+            return Replica(model, personal=self.config.personal)
+        from peerfl.parallel.replica import SiteReplica
+
+        self._site.watchdog.on_loss = self._note_loss
+        self._site_replica = SiteReplica(self._site, self._site.part, self.config.personal)
+        return self._site_replica
+
+    def _note_loss(self, cause: str) -> None:
+        log.error(cause)
+        if store := getattr(self, "_store", None):
+            record_failure(store.folder, PeerflError(cause))
+
+    @shared
+    def is_open(self) -> bool:
+        return self._resources is not None
+
+    @shared
     def round(self) -> int:
         """The number of rounds that are done."""
         return self._node.round
@@ -132,6 +193,9 @@ class Peer:
             raise InputError(
                 "epsilon= needs peerfl's own training; make your loop private with Opacus"
             )
+        if self._site and (config.anti_backdoor or config.backend == "nccl"):
+            option = "anti_backdoor=True" if config.anti_backdoor else 'backend="nccl"'
+            raise InputError(f"{option} runs in one process, so it cannot go with DDP or FSDP2")
         if config.members and score is None and "rule" not in config.model_fields_set:
             raise InputError(
                 "with members=, the default rule is peerguard, which needs score=, a function from "
@@ -183,16 +247,21 @@ class Peer:
 
     def rounds(self) -> Iterator[int]:
         """The rounds to train in. Those that the network has left behind are passed over."""
-        while self.round < self.config.rounds:
-            if self._skip_if_behind():
-                continue
-            round = self.round
-            self._begin_round()
+        while (round := self._next_round()) is not None:
             yield round
             if self.round == round:
                 raise InputError("call peer.mix() once in every round of peer.rounds()")
-        self._settle()
 
+    @together
+    def _next_round(self) -> int | None:
+        while self.round < self.config.rounds:
+            if not self._skip_if_behind():
+                self._begin_round()
+                return self.round
+        self._settle()
+        return None
+
+    @together
     def mix(self, **metrics: float | None) -> Record:
         """Exchanges with the neighbours and mixes the model in place.
 
@@ -200,7 +269,7 @@ class Peer:
         which says that they were measured before the mix. After the last round of training it
         also goes through the rounds of `settle`, and sets `agreement`.
         """
-        if self._resources is None or self.round >= self.config.rounds:
+        if not self.is_open or self.round >= self.config.rounds:
             raise InputError(f"this Peer has ended, after {self.round} rounds")
         numbers = as_numbers(metrics, "peer.mix")
         facts = {"measured_before_mixing": True} if numbers else {}
@@ -238,10 +307,17 @@ class Peer:
         error = getattr(sys, "last_value", None)
         self.__exit__(None if error is None else type(error))
 
+    def _close_site(self, failed: bool) -> None:
+        if self._site:
+            self._site.close(failed)
+        if not self._is_first:
+            vars(self)["is_open"] = False
+
     def close(self, linger: bool = True) -> None:
+        atexit.unregister(self._close_at_exit)
+        self._close_site(failed=not linger)
         if self._resources is None:
             return
-        atexit.unregister(self._close_at_exit)
         with self._resources:
             self._resources = None
             self._session.transport.close(linger)
@@ -282,7 +358,7 @@ class _ScoreJudge:
         if self._score is None:
             raise InputError("trying a model needs Peer(score=...), its loss on local data")
         with self._replica.trying(parameters):
-            losses = self._score(self._replica.module)
+            losses = self._replica.score(self._score)
         return Trial(torch.as_tensor(losses, dtype=torch.float64, device="cpu").flatten())
 
     def batch_loss(self, parameters: Tensor) -> float:

@@ -72,6 +72,8 @@ def run_simulation(config: Config, on_start: Callable[[Path], None] | None = Non
         raise InputError("a simulation has no network, so --peers and --backend do not apply")
     if config.members:
         raise InputError("a simulation has no network, so --members does not apply")
+    if config.processes > 1:
+        raise InputError("a simulation is one process; use `peerfl run`, or give --processes 1")
     check_free(config)
     config = pinned(config)
     with ExitStack() as stack:

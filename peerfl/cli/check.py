@@ -47,7 +47,8 @@ def check(config_file: Path | None, wait: int, **options: Any) -> None:
     from peerfl.node.warnings import setup_warnings
 
     check_device(config, 1)
-    config = with_model_defaults(config)
+    # A model that is to be sharded may not fit on one GPU.
+    config = with_model_defaults(config.replace(device="cpu") if config.shard else config)
     learner = preflight(job := make_job(config))
     ranks = range(config.nodes) if config.rank is None else [config.rank]
     here = (r for r in ranks if r == learner.rank or for_rank(config.dataset, r).exists())

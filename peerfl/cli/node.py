@@ -21,15 +21,17 @@ def node(config_file: Path | None, **options: Any) -> None:
     Between sites, give --members and --key. Within one, give --peers and --rank, or use torchrun.
     """
     from peerfl.cli.node_progress import NodeProgress
-    from peerfl.launch import joining
+    from peerfl.launch import joining, processes
     from peerfl.launch.control import Launch
-    from peerfl.launch.supervisor import supervise
+    from peerfl.launch.supervisor import in_a_child, supervise
     from peerfl.results.failures import failures
     from peerfl.results.folder import is_running
 
     if Launch.current():
         os.dup2(1, 2)  # `peerfl run` shows this stream, and keeps torchrun's own to itself
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    if joining.is_follower(config_file, options):
+        return processes.follow(in_a_child)
     try:
         config = joining.gather(config_file, options)
     except InputError:

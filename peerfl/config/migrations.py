@@ -37,6 +37,8 @@ FORMAT_1_DEFAULTS: Mapping[str, Any] = {
     "loss": "auto",
     "eval_every": 1,
     "device": "cpu",
+    "processes": 1,
+    "shard": False,
     "rule": "sketchguard",
     "radius": "auto",
     "weigh": "equal",

@@ -163,6 +163,17 @@ class Config(JobOptions):
             "--backend nccl cannot restart a node or use --peers": (
                 self.backend == "nccl" and (self.restarts > 0 or self.peers is not None)
             ),
+            **{
+                f"{option} runs in one process, so it cannot go with --processes": (
+                    self.processes > 1 and bool(is_given)
+                )
+                for option, is_given in {
+                    "--epsilon": self.epsilon,
+                    "--anti-backdoor": self.anti_backdoor,
+                    "--compare-alone": self.compare_alone,
+                    "--backend nccl": self.backend == "nccl",
+                }.items()
+            },
             "--resume needs the --out of the run to continue": self.resume and self.out is None,
             "--peers and --rank go together": (
                 (self.peers is None) != (self.rank is None) and not self.members

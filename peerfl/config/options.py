@@ -126,9 +126,11 @@ class Training(BaseModel):
         LOCAL,
     )
     threads: int | None = option(
-        None, "A node's threads; its share of cores.", LOCAL, SCRIPT, ge=1, le=1024
+        None, "A process's threads; its share of cores.", LOCAL, SCRIPT, ge=1, le=1024
     )
     device: Literal["cpu", "cuda"] = option("cpu", "Where a node computes.", LOCAL, SCRIPT)
+    processes: int = option(1, "A node's processes, one for each GPU.", LOCAL, ge=1, le=1024)
+    shard: bool = option(False, "Divide the model among them, by FSDP2 in place of DDP.", LOCAL)
 
 
 class Privacy(BaseModel):

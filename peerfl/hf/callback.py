@@ -1,7 +1,9 @@
 """The Trainer's events, as the steps of a round."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
 from fractions import Fraction
+from itertools import zip_longest
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from peerfl.config import settings
 from peerfl.errors import InputError
 from peerfl.hf.peer import TrainerPeer, no_score
 from peerfl.hf.progress import Saved, Schedule, saved_path
+from peerfl.parallel import tensors
 from peerfl.peer import Score
 from peerfl.results.record import Record
 
@@ -45,18 +48,15 @@ class PeerCallback(TrainerCallback):
             raise InputError(f"steps_per_round must be 1 or more, not {steps_per_round!r}")
         self.steps_per_round, self.records = steps_per_round, list[Record]()
         self._file, self._score, self._options = config, score, options
-        self._initial: dict[str, Tensor] | None = None
+        self._initial: list[Tensor] | None = None
         self._batch_size: int | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._initial = _trainable(parts["model"])
+        self._initial = [] if args.process_index else _copies(parts["model"])
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **parts: Any) -> None:
-        if args.world_size > 1:
-            raise InputError(
-                "this Trainer averages gradients with the other processes; make its arguments and "
-                "the Trainer itself inside `with peerfl.hf.own_process():`"
-            )
+        if args.world_size > 1 and args.deepspeed:
+            raise InputError("peerfl cannot mix a model under DeepSpeed; use FSDP2 or DDP")
         model, loader = parts["model"], parts["train_dataloader"]
         size = getattr(loader, "total_batch_size", None)
         resumes = state.global_step > 0 and size == self._batch_size
@@ -85,21 +85,22 @@ class PeerCallback(TrainerCallback):
         options = self._options | {"rounds": self._count_rounds(), "score": self._score or no_score}
         is_sized = isinstance(loader.dataset, Sized)
         options.setdefault("samples", len(loader.dataset) if is_sized else None)
+        is_distributed = args.world_size > 1
         if not state.global_step:
-            self.peer = TrainerPeer(model, self._file, self.records, None, **options)
+            self.peer = TrainerPeer(
+                model, self._file, self.records, None, is_distributed, **options
+            )
             return
         if self._initial is None:
             raise InputError("to resume, pass the PeerCallback in the Trainer's callbacks=")
         done = self._schedule.rounds_after(state.global_step) + saved.lead
         self.records[:] = [record for record in self.records if record["round"] < done]
-        trained = _trainable(model)
         # The neighbours know the model by its initial weights, which the resume has replaced.
-        model.load_state_dict(self._initial, strict=False)
-        try:
-            self.peer = TrainerPeer(model, self._file, self.records, done, **options)
+        with _holding(model, self._initial, is_distributed):
+            self.peer = TrainerPeer(
+                model, self._file, self.records, done, is_distributed, **options
+            )
             self.peer.restore(saved.state)
-        finally:
-            model.load_state_dict(trained, strict=False)
 
     def _count_rounds(self) -> int:
         available = self._schedule.rounds
@@ -139,21 +140,39 @@ class PeerCallback(TrainerCallback):
             self.peer.measure(numbers, sum(metrics[k] for k in metrics if k.endswith("_runtime")))
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        path, schedule = saved_path(args, state), self._schedule
-        if path.parent.is_dir():  # a hyperparameter search keeps its checkpoints elsewhere
-            lead = self.peer.rounds_mixed - schedule.rounds_after(state.global_step)
-            stretch = Fraction(schedule.steps_per_round, self.steps_per_round)
-            Saved(stretch, lead, self.peer.state()).write(path)
+        lead = self.peer.rounds_mixed - self._schedule.rounds_after(state.global_step)
+        stretch = Fraction(self._schedule.steps_per_round, self.steps_per_round)
+        self.peer.save(Saved(stretch, lead, {}), saved_path(args, state))
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # The last event before `load_best_model_at_end` replaces the weights that were recorded.
         if "train_runtime" in parts["logs"]:
-            self.peer.close()
+            self.on_train_end(args, state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.peer.conclude()
         self.peer.close()
 
 
-def _trainable(model: nn.Module) -> dict[str, Tensor]:
-    named = model.named_parameters()
-    return {name: each.detach().to("cpu", copy=True) for name, each in named if each.requires_grad}
+def _trainable(model: nn.Module) -> list[Tensor]:
+    return [each for each in model.parameters() if each.requires_grad]
+
+
+def _copies(model: nn.Module) -> list[Tensor]:
+    return [tensors.local(each).to("cpu", copy=True) for each in _trainable(model)]
+
+
+@contextmanager
+def _holding(model: nn.Module, weights: list[Tensor], is_distributed: bool) -> Iterator[None]:
+    """Gives the model these weights for a while. Of a site's processes, the first has them."""
+    kept = _copies(model)
+    for parameter, value in zip_longest(_trainable(model), weights):
+        if is_distributed:
+            tensors.overwrite(parameter, value)
+        else:
+            parameter.detach().copy_(value)
+    try:
+        yield
+    finally:
+        for parameter, value in zip(_trainable(model), kept, strict=True):
+            tensors.local(parameter).copy_(value)

@@ -1,5 +1,6 @@
 """The `Peer` of a Trainer, which evaluates after a mix and keeps checkpoints of its own."""
 
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -11,10 +12,13 @@ from peerfl.config import Config
 from peerfl.config.jobs import HUB
 from peerfl.data.samples import DatasetSamples
 from peerfl.errors import InputError
+from peerfl.hf.progress import Saved
 from peerfl.launch import joining
 from peerfl.learning.evaluation import as_numbers
 from peerfl.learning.judge import POOL, DataJudge
 from peerfl.learning.learner import Learner
+from peerfl.parallel import is_parallel
+from peerfl.parallel.script import shared, together
 from peerfl.peer import Options, Peer
 from peerfl.protocol.exchange import Exchange
 from peerfl.results.entry import store_resumed_settings
@@ -27,21 +31,28 @@ OF_THE_FINAL_MODEL = (*SCORES, "metrics", "agreement")
 class TrainerPeer(Peer):
     """A round is `begin`, the Trainer's steps, `exchange`, any `measure`, and `conclude`."""
 
+    _shared = (*Peer._shared, "rounds_mixed")
+
     def __init__(
         self,
         model: nn.Module,
         file: str | Path | None,
         records: list[Record],
         resumed: int | None,
+        is_distributed: bool,
         /,
         **options: Any,
     ) -> None:
         """It adds to `records`. `resumed` is the number of rounds in the Trainer's checkpoint."""
         self.model, self._records, self._resumed = model, records, resumed
+        self._is_distributed = is_distributed  # a callback gets the model without its DDP
         self._unrecorded: Exchange | None = None
         self._before_settling: Record | None = None  # the last round of training
         self._measured: dict[str, float | None] = {}  # since that exchange
         super().__init__(model, file, **options)
+
+    def _has_processes(self, model: nn.Module) -> bool:
+        return is_parallel(model) or self._is_distributed
 
     def _gather(self, file: Path | None, options: Options) -> Config:
         config = super()._gather(file, options)
@@ -75,6 +86,17 @@ class TrainerPeer(Peer):
 
     def judge_on(self, loader: Any, batch_size: int, steps: int) -> None:
         """Lets the rule try models on the Trainer's own data, as a node does."""
+        try:
+            self._judge_on(loader, batch_size, steps)
+        except InputError as error:
+            self.close(linger=False)
+            raise InputError(
+                f"the rule {self.config.rule} cannot try this model on the Trainer's data; give "
+                f'the PeerCallback a score=, or rule="sketchguard". The cause: {error}'
+            ) from error
+
+    @together
+    def _judge_on(self, loader: Any, batch_size: int, steps: int) -> None:
         if not self._node.rule.needs_judge:
             return
         data = loader.dataset
@@ -85,32 +107,26 @@ class TrainerPeer(Peer):
         theirs = {"model": model, "dataset": "Trainer:train_dataset"}
         ours = {"seed": self.config.seed, "device": self.config.device, "batch_size": batch_size}
         config = Config.model_validate({**theirs, **ours})
-        try:
-            learner = Learner(config, self.rank, self._replica, (samples, samples))
-        except InputError as error:
-            self.close(linger=False)
-            raise InputError(
-                f"the rule {self.config.rule} cannot try this model on the Trainer's data; give "
-                f'the PeerCallback a score=, or rule="sketchguard". The cause: {error}'
-            ) from error
+        kind = Learner
+        if self._site:
+            from peerfl.parallel.learner import SiteLearner as kind
+        learner = kind(config, self.rank, self._replica, (samples, samples))
         learner.last_steps = steps
         self._node.judge = DataJudge(learner)
 
-    @property
-    def is_open(self) -> bool:
-        return self._resources is not None
-
-    @property
+    @shared
     def rounds_mixed(self) -> int:
         """The rounds of training that are behind us, the one that awaits its record included."""
         return min(self.round + (self._unrecorded is not None), self.config.rounds)
 
+    @together
     def begin(self) -> None:
         """Passes over the rounds that the network has left, but for the last one of training."""
         while self.round < self.config.rounds - 1 and self._skip_if_behind():
             pass
         self._begin_round()
 
+    @together
     def exchange(self) -> None:
         """Mixes. After the last round of training it also goes through the rounds of `settle`."""
         exchange = self._exchange()
@@ -124,33 +140,45 @@ class TrainerPeer(Peer):
 
     def measure(self, numbers: dict[str, Any], seconds: float) -> None:
         """Keeps an evaluation for the round's record, if it is of the weights just mixed."""
-        if self._unrecorded:
+        if self._unrecorded:  # in the first process
             self._measured |= as_numbers(numbers, "the Trainer's evaluation")
             self._node.watch.seconds["evaluate"] += seconds
 
     def conclude(self) -> bool:
         """Writes the record of the last exchange. Returns whether that was still to do."""
-        exchange, self._unrecorded = self._unrecorded, None
-        if exchange:
-            record = self._commit(exchange, self._measured)
-            if self._before_settling:  # the script sees one record for each round of training
-                final = {key: value for key, value in record.items() if key in OF_THE_FINAL_MODEL}
-                record = cast(Record, {**self._before_settling, **final})
+        if record := self._last_record():
             self._records.append(record)
-        return exchange is not None
+        return record is not None
 
-    def state(self) -> dict[str, Tensor]:
-        """What the Trainer's checkpoint lacks: the rule's memory, and any master weights."""
+    @together
+    def _last_record(self) -> Record | None:
+        exchange, self._unrecorded = self._unrecorded, None
+        if not exchange:
+            return None
+        record = self._commit(exchange, self._measured)
+        if not self._before_settling:
+            return record
+        # The script sees one record for each round of training.
+        final = {key: value for key, value in record.items() if key in OF_THE_FINAL_MODEL}
+        return cast(Record, {**self._before_settling, **final})
+
+    @together
+    def save(self, saved: Saved, path: Path) -> None:
+        """With what the Trainer's checkpoint lacks: the rule's memory, and any master weights."""
+        if not path.parent.is_dir():  # a hyperparameter search keeps its checkpoints elsewhere
+            return
         self._replica.read()
         masters = {f"model/{name}" for name in self._replica.masters()}
         state = self._node.state().items()
-        return {k: v for k, v in state if k in masters or not k.startswith("model/")}
+        kept = {k: v for k, v in state if k in masters or not k.startswith("model/")}
+        replace(saved, state=kept).write(path)
 
+    @together
     def restore(self, state: dict[str, Tensor]) -> None:
-        """Takes what `state` gave."""
         self._node.restore(self._node.state() | state)
 
     def close(self, linger: bool = True) -> None:
+        self._close_site(failed=not linger)  # first, since this process may be closing alone
         self.conclude()
         super().close(linger)
 

@@ -43,6 +43,35 @@ def is_listed(file: Path | None, options: Mapping[str, Any]) -> bool:
     return bool(_given(file, options).keys() & {"peers", "members"})
 
 
+def is_placed(file: Path | None, options: Mapping[str, Any]) -> bool:
+    """Whether the settings say which node this is, so that torchrun's ranks can be its own."""
+    given = _given(file, options).keys()
+    return "members" in given or {"peers", "rank"} <= given
+
+
+def is_follower(file: Path | None, options: Mapping[str, Any]) -> bool:
+    """Whether this is a process other than the first, of a torchrun that is one node."""
+    several = str(_given(file, options).get("processes", 1)) != "1"
+    return several and os.environ.get("RANK", "0") != "0" and is_placed(file, options)
+
+
+def spans_torchrun(config: Config) -> bool:
+    is_listed = bool(config.members or config.peers)
+    return config.processes > 1 and is_listed and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _check_span(config: Config, given: dict[str, Any]) -> None:
+    """Its other processes know no stored run, so they go by the flags alone."""
+    count = os.environ["WORLD_SIZE"]
+    if str(given.get("processes")) != count or not (config.members or "rank" in given):
+        raise InputError(
+            f"torchrun started {count} processes. To be one node, they need --processes {count}, "
+            "and --members, or --peers with --rank"
+        )
+    if config.rank in config.attackers:
+        raise InputError("an attacker runs in one process, so it cannot span a torchrun")
+
+
 def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Config:
     """A node's settings, in which the number of nodes follows from how it was started."""
     given = _given(file, options)
@@ -52,6 +81,8 @@ def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Co
         config = _gather_fixed(file, options, given, defaults)
         Topology.of(config)
         read_secret(config, _is_exposed(config))
+    if spans_torchrun(config):
+        _check_span(config, given)
     if not Launch.current():  # the nodes of `peerfl run` draw as a simulation does
         config = config.deployed()
     check_real(config)
@@ -107,6 +138,8 @@ def check_real(config: Config) -> None:
             "on macOS gloo uses libuv, on which peerfl's links do not form; use `peerfl simulate`, "
             "or `peerfl node --members`, which runs over gRPC"
         )
+    if config.shard and config.processes == 1 and not config.resume:
+        raise InputError("--shard divides the model among a node's --processes; give 2 or more")
     if config.omniscient:
         raise InputError("--omniscient is for `peerfl simulate`: no real attacker sees that much")
 
@@ -158,12 +191,15 @@ def _first_port() -> int:
     return int(first) + int(os.environ.get("LOCAL_RANK", 0)) if first else 0
 
 
-def ask_torchrun(config: Config, rank: int, port: int) -> Directory:
-    """Publishes our address once through the rendezvous store, which is not needed again."""
+def torchrun_store(patience: float = 365 * 86400) -> Any:
     import torch.distributed as dist
 
-    patience = max(config.max_wait, 300)
-    store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
+    return next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))[0]
+
+
+def ask_torchrun(config: Config, rank: int, port: int) -> Directory:
+    """Publishes our address once through the rendezvous store, which is not needed again."""
+    store = torchrun_store(patience := max(config.max_wait, 300))
     # On the master's host that name may mean 127.0.1.1. Such a node names no address, and the
     # others use the one by which they reached the master.
     master, own = _master(), LOOPBACK

@@ -42,14 +42,12 @@ def get_ready(config: Config) -> Iterator[Path]:
         raise InputError("--members is for `peerfl node`; `peerfl run` starts all nodes")
     check_real(config)
     check_free(config)
-    if config.nodes * NODE_BYTES > psutil.virtual_memory().total:
-        raise InputError(
-            f"{config.nodes} processes do not fit in memory here; use `peerfl simulate`"
-        )
+    if (count := config.nodes * config.processes) * NODE_BYTES > psutil.virtual_memory().total:
+        raise InputError(f"{count} processes do not fit in memory here; use `peerfl simulate`")
     from peerfl.node.machine import check_device
     from peerfl.node.preflight import try_once
 
-    check_device(config, config.nodes)
+    check_device(config, count)
     config = settle_defaults(pinned(config))
     schema = in_a_child(try_once, config)
     with lock_run(config) as config:
@@ -112,7 +110,9 @@ def _start(config: Config, out: Path, session: Launch) -> "subprocess.Popen[str]
         SECRET_VARIABLE: secrets.token_hex(32),
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         "NCCL_SOCKET_IFNAME": socket.if_indextoname(1),
-        "OMP_NUM_THREADS": str(config.threads or max(1, cores() // config.nodes)),
+        "OMP_NUM_THREADS": str(
+            config.threads or max(1, cores() // config.nodes // config.processes)
+        ),
     }
     with session.log.open("w") as log:
         return subprocess.Popen(

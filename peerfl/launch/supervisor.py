@@ -21,8 +21,9 @@ import psutil
 
 from peerfl.config import Config
 from peerfl.errors import InputError, PeerflError, Revoked, describe_bug
-from peerfl.launch import joining
+from peerfl.launch import joining, processes
 from peerfl.launch.control import Launch
+from peerfl.launch.processes import Seat
 from peerfl.launch.stalls import Stall
 from peerfl.network.addresses import Endpoint
 from peerfl.results.alone import is_under_way
@@ -53,6 +54,7 @@ def supervise(config: Config, under_torchrun: bool, on_stop: Hook, on_poll: Hook
         try:
             on_poll(folder)
             bad_setup = _run_with_restarts(config, endpoint, folder, on_poll)
+            processes.dismiss(config, in_a_child)
         except KeyboardInterrupt:
             if launch:  # which knows whether the user stopped us, or torchrun did
                 raise
@@ -79,7 +81,8 @@ def _run_with_restarts(
 ) -> bool:
     """Whether the node's set-up was refused before its first round."""
     for restarts_left in reversed(range(config.restarts + 1)):
-        status = _run_child(config, endpoint, folder, on_poll)
+        with processes.seated(config, endpoint, in_a_child) as seat:
+            status = _run_child(config, endpoint, folder, seat, on_poll)
         done = folder.finished and not (folder.error.exists() or folder.waiting.exists())
         if status == 0 or done:
             break
@@ -124,10 +127,12 @@ def _with_model_defaults(config: Config) -> Config:
     return with_model_defaults(config)
 
 
-def _run_child(config: Config, endpoint: Endpoint, folder: NodeFolder, on_poll: Hook) -> int | None:
+def _run_child(
+    config: Config, endpoint: Endpoint, folder: NodeFolder, seat: Seat, on_poll: Hook
+) -> int | None:
     """The child's exit status, or None if it had to be given up."""
     heartbeat.share()
-    child = _FORK.Process(target=_child, args=(config, endpoint, folder))
+    child = _FORK.Process(target=_child, args=(config, endpoint, folder, seat))
     child.start()
     try:
         write_atomically(folder.pid, f"{child.pid}\n")
@@ -185,16 +190,17 @@ def is_halted(pid: int | None) -> bool:
     return False
 
 
-def _child(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
+def _child(config: Config, endpoint: Endpoint, folder: NodeFolder, seat: Seat) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor decides
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signals.interrupt_once if config.members else signal.SIG_DFL)
-    threading.Thread(target=_die_with_parent, args=(folder,), daemon=True).start()
+    leave = partial(folder.pid.unlink, missing_ok=True)
+    threading.Thread(target=processes.die_with_parent, args=(leave,), daemon=True).start()
     status = 0
     try:
         from peerfl.launch.worker import work
 
-        work(config, endpoint, folder)
+        work(config, endpoint, folder, seat)
     except BaseException as error:
         if config.members and isinstance(error, KeyboardInterrupt):
             os._exit(_STOPPED)
@@ -207,10 +213,3 @@ def _child(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)  # after a failure, link threads may still be inside gloo
-
-
-def _die_with_parent(folder: NodeFolder) -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        folder.pid.unlink(missing_ok=True)
-        os._exit(1)

@@ -1,15 +1,18 @@
 """The training process of one real node."""
 
+import logging
 import os
+from functools import partial
 
 from peerfl.build import connect, make_rule
 from peerfl.config import Config
 from peerfl.data.checksum import DataChecksum
 from peerfl.defense import capabilities
-from peerfl.jobs import make_job
+from peerfl.errors import PeerflError
+from peerfl.jobs import Job, make_job
 from peerfl.launch.control import Launch
-from peerfl.launch.joining import share_of_host
-from peerfl.learning.replica import make_replica
+from peerfl.launch.processes import Seat
+from peerfl.learning.replica import Replica, make_replica
 from peerfl.network.addresses import Endpoint
 from peerfl.network.transport import Transport
 from peerfl.node import machine
@@ -19,15 +22,42 @@ from peerfl.node.session import make_session
 from peerfl.node.training import TrainingNode
 from peerfl.node.warnings import announce, announce_data, announce_limitations
 from peerfl.results.entry import store_resumed_settings
+from peerfl.results.failures import record_failure
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
 from peerfl.support import heartbeat, plugins
 
+log = logging.getLogger("peerfl")
 
-def work(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
-    device, rank = machine.claim(config, *share_of_host(config, endpoint)), endpoint.rank
+
+def work(config: Config, endpoint: Endpoint, folder: NodeFolder, seat: Seat) -> None:
+    device, rank = machine.claim(config, seat.on_host, seat.local_rank), endpoint.rank
     job = make_job(config)
-    replica = make_replica(config, job.model(rank), device)
+    if not seat.meeting:
+        replica = make_replica(config, job.model(rank), device)
+        return _be_node(job, endpoint, folder, node_kind(config, rank), replica)
+    from peerfl.launch.site import SiteNode, work_in_site
+
+    def on_loss(cause: str) -> None:
+        log.warning(f"node {rank}: {cause}")
+        record_failure(folder, PeerflError(cause))
+
+    lead = partial(_be_node, job, endpoint, folder, SiteNode)
+    work_in_site(job, rank, seat, device, lead, on_loss)
+
+
+def assist(config: Config, rank: int, seat: Seat) -> None:
+    """Any process of a node but its first, which speaks for all."""
+    from peerfl.launch.site import work_in_site
+
+    device = machine.claim(config, seat.on_host, seat.local_rank)
+    work_in_site(make_job(config), rank, seat, device, lambda _: None, lambda _: None)
+
+
+def _be_node(
+    job: Job, endpoint: Endpoint, folder: NodeFolder, kind: type[TrainingNode], replica: Replica
+) -> None:
+    config, rank = job.config, endpoint.rank
     capabilities.check(make_rule(config), config)
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"  # a host's nodes share one terminal
     if speaks:
@@ -36,9 +66,7 @@ def work(config: Config, endpoint: Endpoint, folder: NodeFolder) -> None:
     # Linked before the data loads, so that the neighbours know a slow start from a death.
     transport, topology = connect(config, endpoint, replica, folder, store.has_no_round_left())
     try:
-        node = node_kind(config, rank)(
-            config, rank, replica, job.shards([rank])[0], topology, store
-        )
+        node = kind(config, rank, replica, job.shards([rank])[0], topology, store)
         announce_data(job, [folder], speaks)
         if speaks:
             announce_limitations(node.triggered, folder)

@@ -26,9 +26,14 @@ class LogitAdjustment:
         self._classes, self._samples = output_type, samples
         self.counts = torch.zeros(output_type.count, dtype=torch.int64, device="cpu")
 
+    def count(self, targets: Tensor) -> Tensor:
+        """Notes a batch before its loss is taken, and returns the counts so far."""
+        labels = targets[(targets >= 0) & (targets < len(self.counts))].long()
+        self.counts += torch.bincount(labels, minlength=len(self.counts)).cpu()
+        return self.counts
+
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         logits, labels = self._classes.rows(outputs, targets)
-        self.counts += torch.bincount(labels, minlength=len(self.counts)).cpu()
         # One more sample of each class, so that the model still learns not to say those we lack.
         shares = self.counts * (self._samples / max(1, int(self.counts.sum()))) + 1
         return cross_entropy(logits.float() + shares.log().to(logits.device), labels)

@@ -26,7 +26,15 @@ def in_precision(config: Config, call: Callable[..., Any]) -> Callable[..., Any]
     return autocast
 
 
-def halve_frozen(module: nn.Module) -> None:
+def economised(config: Config, module: nn.Module) -> nn.Module:
+    if config.precision == "bf16":
+        _halve_frozen(module)
+    if config.gradient_checkpointing:
+        _checkpoint_gradients(module)
+    return module
+
+
+def _halve_frozen(module: nn.Module) -> None:
     """Keeps frozen matrices in bfloat16, and all else in float32, which normalisation needs."""
     for parameter in module.parameters():
         if parameter.dtype in (torch.float32, torch.bfloat16):
@@ -34,7 +42,7 @@ def halve_frozen(module: nn.Module) -> None:
             parameter.data = parameter.data.to(torch.bfloat16 if is_halved else torch.float32)
 
 
-def checkpoint_gradients(module: nn.Module) -> None:
+def _checkpoint_gradients(module: nn.Module) -> None:
     part: Any
     for part in module.modules():
         if getattr(type(part), "supports_gradient_checkpointing", False):

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -180,8 +178,7 @@ class DataJudge:
         """Sites differ in the words of their answers, as they do in their class shares."""
         tokens = shifts.commonest_tokens(targets for _, targets in sample)
         with self.learner.replica.trying(parameters):
-            chunks = chain.from_iterable(starmap(self.task.token_rows, sample))
-            parts = list(starmap(partial(shifts.as_classes, tokens=tokens), chunks))
+            parts = [self.task.as_classes(inputs, targets, tokens) for inputs, targets in sample]
         rows, classes, rest = map(torch.cat, zip(*parts, strict=True))
         losses, outputs, _ = shifts.losses_of(rows, classes)
         return Trial(losses + rest, outputs)

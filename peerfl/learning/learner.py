@@ -15,12 +15,13 @@ from peerfl.data.samples import Batch, Fields, Samples, Shard, StreamSamples, Su
 from peerfl.errors import InputError
 from peerfl.learning import optimizers
 from peerfl.learning.adjustment import LogitAdjustment
+from peerfl.learning.descent import Descent
 from peerfl.learning.loader import make_loader
 from peerfl.learning.outputs import Classes, NextToken
 from peerfl.learning.replica import Replica
 from peerfl.learning.seeding import seeded
 from peerfl.learning.steps import by_tokens, cuts, epoch, lengths_of
-from peerfl.learning.task import blaming, make_task
+from peerfl.learning.task import Task, blaming, make_task
 from peerfl.support import heartbeat
 from peerfl.support.randomness import generator
 
@@ -48,12 +49,15 @@ class Learner:
         self._optimizer: Any = None
         with seeded(config, "task"), replica.trying(replica.parameters), torch.no_grad():
             first = self.batch(self.train_data, np.arange(FIRST_BATCH) % len(self.train_data))
-            self.task = make_task(config, self.module, *first)
+            self.task = self._make_task(first)
             if config.metrics:
                 self._check_logits_fit()
         self._adjustment = None
         if config.logit_adjustment:
             self._adjustment = LogitAdjustment(config, self.task.output_type, len(self.train_data))
+
+    def _make_task(self, first: Batch) -> Task:
+        return make_task(self.config, self.module, *first)
 
     def hold_out(self) -> Subset | None:
         """Takes some samples out of the training for good. A stream has none to set aside."""
@@ -176,30 +180,15 @@ class Learner:
             return optimizers.make_optimizer(self.config, self._parameters)
 
     def _step(self, optimizer: Any, batches: Step) -> None:
-        """Several batches give the gradient of one that held them all: each counts by its terms."""
-        is_alone = len(batches) == 1
-        terms = sum(self._backward(*batch, None if is_alone else size) for batch, size in batches)
-        with blaming(self.config):
-            for parameter in self._parameters if terms > 1 else ():
-                if parameter.grad is not None:
-                    parameter.grad /= terms
-            if self.config.clip_grad:
-                torch.nn.utils.clip_grad_norm_(self._parameters, self.config.clip_grad)
-            optimizer.step()
-        for parameter in self._parameters:
-            parameter.grad = None
-
-    def _backward(self, inputs: Any, targets: Any, examples: int | None) -> int:
-        """Adds the gradient of the loss times a weight, which it returns: 1 without `examples`."""
-        outputs, loss = self.task.run(inputs, targets)
-        if self._adjustment:
-            loss = self._adjustment.loss(outputs, targets)
-        terms = 1 if examples is None else self.task.output_type.terms(outputs, targets)
-        del outputs  # a language model's are large
-        if weight := (examples or 1) if terms is None else terms:
-            with blaming(self.config):
-                (loss if weight == 1 else loss * weight).backward()
-        return weight
+        descent, total = Descent(self.config, self.task, self._parameters, self._adjustment), 0
+        for (inputs, targets), examples in batches:
+            if self._adjustment:
+                self._adjustment.count(targets)
+            loss, weight = descent.loss(inputs, targets, examples if batches[1:] else None)
+            if weight:
+                descent.backward(loss, weight)
+            total += weight
+        descent.step(optimizer, total)
 
     def forget_optimizer(self) -> None:
         self._optimizer = None

@@ -28,7 +28,8 @@ def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> Any:
     # bfloat16 tensor wrong. They ignore strides, and a checkpoint's state comes back contiguous.
     fusable = all(each.dtype == torch.float32 for each in parameters)
     if config.optimizer == "sgd":
-        fused = fusable and not config.keep_optimizer
+        is_sharded = any(hasattr(each, "device_mesh") for each in parameters)
+        fused = fusable and not (config.keep_optimizer or is_sharded)
         return EagerSgd(parameters, momentum=config.momentum, fused=fused, **options)
     options["decoupled_weight_decay"] = config.optimizer == "adamw"
     fused = fusable and all(each.is_contiguous() for each in parameters)

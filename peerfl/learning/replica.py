@@ -9,7 +9,7 @@ For a float16 or bfloat16 tensor the vector holds float32 master weights, and th
 rounding. So mixes that are too small for the module's type still add up.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
@@ -19,7 +19,7 @@ from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
 from peerfl.config import Config
 from peerfl.errors import InputError
-from peerfl.learning.economy import checkpoint_gradients, halve_frozen
+from peerfl.learning.economy import economised
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -117,6 +117,10 @@ class Replica:
                 tensor.data = data
             for module in training:
                 module.training = True
+
+    def score(self, loss_of: Callable[[nn.Module], float | Tensor]) -> float | Tensor:
+        """A script's own measure of the module as it stands."""
+        return loss_of(self.module)
 
     def _entries(self) -> dict[str, Tensor]:
         entries = self.module.state_dict(keep_vars=True).items()
@@ -218,8 +222,6 @@ def _can_view(tensor: Tensor) -> bool:
 
 
 def make_replica(config: Config, module: nn.Module, device: torch.device | str) -> Replica:
-    if config.precision == "bf16":
-        halve_frozen(module)
-    if config.gradient_checkpointing:
-        checkpoint_gradients(module)
-    return Replica(module.to(device), own_storage=True, personal=config.personal)
+    return Replica(
+        economised(config, module).to(device), own_storage=True, personal=config.personal
+    )

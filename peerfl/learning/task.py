@@ -7,13 +7,16 @@ Training, evaluation, the judge and the attacks on data all go through a `Task`,
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from itertools import starmap
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from peerfl.config import Config
 from peerfl.errors import InputError
-from peerfl.learning import losses
+from peerfl.learning import losses, shifts
 from peerfl.learning.calling import caller, signature_of, takes_keywords
 from peerfl.learning.economy import in_precision
 from peerfl.learning.outputs import (
@@ -89,7 +92,12 @@ class Task:
         with blaming(self.config):
             return outputs, self._loss(outputs, targets)
 
-    def token_rows(self, inputs: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    def as_classes(self, inputs: Any, targets: Tensor, tokens: Tensor) -> list[Tensor]:
+        """What `shifts.as_classes` gives for a language model's batch."""
+        chunks = starmap(partial(shifts.as_classes, tokens=tokens), self._rows(inputs, targets))
+        return [torch.cat(each) for each in zip(*chunks, strict=True)]
+
+    def _rows(self, inputs: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """A language model's logits and labels, in chunks, for the tokens that count."""
         assert isinstance(self.output_type, NextToken)
         yield self.output_type.labelled(self.run(inputs, targets)[0], targets)
@@ -151,8 +159,8 @@ class LanguageTask(KeywordTask):
         with blaming(self.config):
             return None, self._token_loss(inputs, targets)
 
-    def token_rows(self, inputs: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
-        return (self._token_loss.rows if self._token_loss else super().token_rows)(inputs, targets)
+    def _rows(self, inputs: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        return (self._token_loss.rows if self._token_loss else super()._rows)(inputs, targets)
 
 
 def make_task(config: Config, module: nn.Module, inputs: Any, targets: Any) -> Task:

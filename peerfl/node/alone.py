@@ -41,7 +41,7 @@ def compare_alone(
 ) -> None:
     """For this process's nodes, in turn, once their links have closed. Ctrl-C ends only this."""
     config = nodes[0].config
-    by_default = config.mixes and config.form is not BUILT_IN
+    by_default = config.mixes and config.form is not BUILT_IN and config.processes == 1
     if not (by_default if config.compare_alone is None else config.compare_alone):
         return
     with suppress(KeyboardInterrupt):

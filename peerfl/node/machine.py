@@ -26,6 +26,8 @@ def check_device(config: Config, local_nodes: int) -> None:
     gpus = torch.cuda.device_count()
     if not gpus:
         raise InputError("--device cuda: this torch sees no GPU; use --device cpu")
+    if config.processes > 1 and local_nodes > gpus:
+        raise InputError(f"--processes needs a GPU for each of the {local_nodes} here, not {gpus}")
     if config.backend == "nccl" and local_nodes > gpus:
         raise InputError(
             f"--backend nccl needs a GPU for each node, but {local_nodes} nodes here would share "

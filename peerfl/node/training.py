@@ -49,7 +49,7 @@ class TrainingNode(Node):
         self._spent = 0.0  # seconds between the last exchange and the training after it
 
     def _make_learner(self, config: Config, rank: int, replica: Replica, shard: Shard) -> None:
-        self.learner = Learner(config, rank, replica, shard)
+        self.learner = self.learner_kind(config, rank, replica, shard)
         self._samples = len(self.learner.train_data)
         holds_out = build.make_rule(config).holds_out_data and config.mixes
         self._data = DataJudge(self.learner, self.learner.hold_out() if holds_out else None)

@@ -167,6 +167,8 @@ def _config(values: Values, mode: str) -> Config:
     Topology.of(config)
     if mode == "run" and config.omniscient:
         raise InputError("--omniscient needs `mode: simulate`")
+    if mode == "simulate" and config.processes > 1:
+        raise InputError("--processes needs `mode: run`")
     if mode == "simulate" and config.backend != "gloo":
         raise InputError(f"--backend {config.backend} needs `mode: run`")
     return config

@@ -55,7 +55,7 @@ def _load_shared_data(cells: list[Cell]) -> None:
 
 
 def _processes(grid: Grid, cell: Cell) -> int:
-    return cell.config.nodes if grid.mode == "run" else 1
+    return cell.config.nodes * cell.config.processes if grid.mode == "run" else 1
 
 
 def _job(grid: Grid, folder: SweepFolder, cell: Cell, jobs: int) -> dict[str, Any]:

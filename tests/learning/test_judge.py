@@ -137,9 +137,11 @@ def test_a_model_with_its_own_loss_of_a_mean_and_a_variance_is_judged_by_that():
 def test_logit_adjustment_follows_a_worked_example():
     """Six, two and none of eight samples, each with one more, make shares of 7, 3 and 1 in 11."""
     adjustment = LogitAdjustment(Config(), Classes(3), samples=8)
-    loss = adjustment.loss(torch.zeros(4, 3), torch.tensor([0, 0, 0, 1]))
+    adjustment.count(labels := torch.tensor([0, 0, 0, 1]))
+    loss = adjustment.loss(torch.zeros(4, 3), labels)
     assert loss == pytest.approx(-(3 * math.log(7 / 11) + math.log(3 / 11)) / 4)
-    loss = adjustment.loss(torch.zeros(4, 3), torch.tensor([2] * 4))
+    adjustment.count(labels := torch.tensor([2] * 4))
+    loss = adjustment.loss(torch.zeros(4, 3), labels)
     assert loss == pytest.approx(-math.log(5 / 11))
 
 

@@ -46,6 +46,7 @@ def work_in_site(
         if seat.index and (site.watchdog.loss or site.was_told):
             return  # the first process tells of it
         if site.watchdog.loss:
+            on_loss(site.watchdog.loss)
             raise PeerflError(site.watchdog.loss) from None
         raise
     site.close()

@@ -15,7 +15,7 @@ NAMES = (
     *("sketch", "defence", "scaling", "training", "link"),
     *("uplink", "traffic", "coding", "compression", "simulation", "memory", "copies"),
     *("judging", "growth", "encryption", "tls", "line", "unequal", "join", "tables", "privacy"),
-    *("chat", "pictures"),
+    *("chat", "pictures", "sharding"),
 )
 ROOT = Path(__file__).parent.parent
 

@@ -165,7 +165,8 @@ class TrainerPeer(Peer):
     @together
     def save(self, saved: Saved, path: Path) -> None:
         """With what the Trainer's checkpoint lacks: the rule's memory, and any master weights."""
-        if not path.parent.is_dir():  # a hyperparameter search keeps its checkpoints elsewhere
+        # A hyperparameter search keeps its checkpoints elsewhere.
+        if not (self._is_first and path.parent.is_dir()):
             return
         self._replica.read()
         masters = {f"model/{name}" for name in self._replica.masters()}

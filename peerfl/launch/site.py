@@ -18,6 +18,8 @@ from peerfl.parallel.part import Part
 from peerfl.parallel.replica import SiteReplica
 from peerfl.parallel.site import ARRIVAL, Site
 
+START_SECONDS = 30  # for importing torch
+
 
 class SiteNode(TrainingNode):
     learner_kind = SiteLearner
@@ -35,11 +37,13 @@ def work_in_site(
     config = job.config
     _meet(config, seat, device)
     site = Site()
-    site.watchdog.timeout, site.watchdog.max_wait = config.timeout, config.max_wait
+    # Loading may hold the interpreter for long, and would pass for a freeze.
+    site.watchdog.timeout = site.watchdog.max_wait = config.max_wait
     site.watchdog.on_loss = on_loss
     try:
         wrap = wrapping.sharded if config.shard else wrapping.replicated
         site.part = part = Part(wrap(economised(config, job.model(rank)), device))
+        part.on_training = lambda: setattr(site.watchdog, "timeout", config.timeout)
         site.together(lambda: lead(SiteReplica(site, part, config.personal)))
     except Exception:
         site.close(failed=True)
@@ -53,9 +57,15 @@ def work_in_site(
 
 
 def _meet(config: Config, seat: Seat, device: torch.device) -> None:
+    store, patience = seat.store(config.processes), config.timeout + START_SECONDS
+    store.set(f"arrived/{seat.index}", "")
+    try:
+        store.wait([f"arrived/{i}" for i in range(config.processes)], timedelta(seconds=patience))
+    except RuntimeError:
+        raise PeerflError(f"not all of this site's processes started in {patience:g} s") from None
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=seat.store(config.processes),
+        store=store,
         rank=seat.index,
         world_size=config.processes,
         timeout=ARRIVAL + timedelta(seconds=config.max_wait),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from peerfl.config import Config
 from peerfl.data.samples import Batch
 from peerfl.learning.calling import map_tensors
 from peerfl.learning.evaluation import mean_loss
@@ -31,6 +32,11 @@ def _rows(*values: Any) -> int | None:
     return counts.pop() if len(counts) == 1 else None
 
 
+def _is_mean(config: Config) -> bool:
+    """Whether the parts' losses give the whole batch's. One of the user's own need not."""
+    return "loss" not in config.own_code
+
+
 def divide(batch: Batch, processes: int) -> list[Batch]:
     """A part for as many processes as can have one. Some batches cannot be divided."""
     parts = max(1, min(processes, (_rows(*batch) or 0) // FEWEST))
@@ -50,9 +56,8 @@ class SiteTask(Task):
         self.config, self.output_type = own.config, own.output_type
         self.reports_perplexity, self.has_token_rows = own.reports_perplexity, own.has_token_rows
         outputs = self.run(*first)[0]  # which the parts must give in a form that can be joined
-        self._divides = outputs is None or (
-            isinstance(outputs, Tensor) and _rows(outputs, *first) is not None
-        )
+        can_join = isinstance(outputs, Tensor) and _rows(outputs, *first) is not None
+        self._divides = (outputs is None or can_join) and _is_mean(self.config)
 
     def _everywhere(self, method: str, batch: Batch, argument: Any) -> list[tuple[Batch, Any]]:
         """Each part with its result. A process without a part repeats the first, as FSDP2 needs."""
@@ -118,7 +123,7 @@ class SiteLearner(Learner):
         site, adjustment = self.replica.site, self._adjustment
         passes: list[list[Any]] = [[] for _ in range(site.size)]
         for batch, examples in batches:
-            parts = divide(batch, site.size)
+            parts = divide(batch, site.size if _is_mean(self.config) else 1)
             counts = adjustment.count(batch[1]).clone() if adjustment else None
             for index, own in enumerate(passes):
                 part, is_filler = parts[index % len(parts)], index >= len(parts)

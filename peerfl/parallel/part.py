@@ -33,6 +33,7 @@ class Part:
         self.model = inner.model if isinstance(inner, Root) else inner
         self._enter = inner if isinstance(inner, Root) else lambda work: work()
         self.host: dict[int, Tensor] = {}  # in the first process: whole values, by their places
+        self.on_training: Callable[[], object] = lambda: None
 
     def state(self) -> list[Tensor]:
         tensors.reshard(self._wrapped)
@@ -97,6 +98,7 @@ class Part:
             return self._enter(lambda: self.task.as_classes(inputs, targets, tokens.to(targets)))
 
     def new_optimizer(self) -> None:
+        self.on_training()
         tensors.reshard(self._wrapped)
         self._parameters = [each for each in self.model.parameters() if each.requires_grad]
         with blaming(self._config):

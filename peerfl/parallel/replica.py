@@ -16,15 +16,21 @@ class SiteReplica(Replica):
     """Its `module` is a mirror of the model. The devices are written only when they are needed."""
 
     def __init__(self, site: Site, part: Part, personal: Sequence[str] = ()) -> None:
-        self.site, self.part, state = site, part, part.state()
+        self.site, self.part = site, part
+        tensors.reshard(part.model)
         mirror = tensors.mirror_of(part.model)
         self._mirrored = part.host = dict(enumerate(tensors.state_of(mirror)))
         site.all("read", list(self._mirrored))
-        frozen = (isinstance(each, nn.Parameter) and not each.requires_grad for each in state)
-        self._changing = [place for place, is_frozen in enumerate(frozen) if not is_frozen]
         self.is_trained = False  # the devices may be ahead of the mirror
         self._is_stale, self._is_trying = True, False  # or behind it, or hold other parameters
         super().__init__(mirror, own_storage=True, personal=personal)
+        # A personal tensor may begin to train later.
+        own = {id(each) for name, each in mirror.named_parameters() if name in self.personal}
+        self._changing = [
+            place
+            for place, each in self._mirrored.items()
+            if each.requires_grad or id(each) in own or not isinstance(each, nn.Parameter)
+        ]
 
     def read(self) -> None:
         if self.is_trained and self.site.is_open:

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -28,7 +29,9 @@ class Root(nn.Module):
 
 
 def replicated(model: nn.Module, device: torch.device) -> nn.Module:
-    return DistributedDataParallel(Root(model.to(device)), find_unused_parameters=True)
+    root = Root(model)
+    root.unused = nn.Parameter(torch.zeros(1))  # or DDP warns that it has found none
+    return DistributedDataParallel(root.to(device), find_unused_parameters=True)
 
 
 def sharded(model: nn.Module, device: torch.device) -> nn.Module:
@@ -36,9 +39,29 @@ def sharded(model: nn.Module, device: torch.device) -> nn.Module:
     if scalars := [name for name, each in model.named_parameters() if not each.dim()]:
         raise InputError(f"--shard cannot divide {scalars[0]}; give it the shape (1,)")
     mesh, root = init_device_mesh(device.type, (dist.get_world_size(),)), Root(model)
-    for block in (*_blocks(model, _uses(model)), root):
+    hosts = dist.new_group(backend="gloo")  # on which no device has to wait
+    for number, block in enumerate((*_blocks(model, _uses(model)), root)):
+        block.register_forward_hook(_without_views)
         fully_shard(block, mesh=mesh)
+        block.register_forward_pre_hook(partial(_require_same, hosts, number), prepend=True)
+    root.register_forward_hook(partial(_require_same, hosts, -1))
     return root
+
+
+def _without_views(block: nn.Module, inputs: Any, outputs: Any) -> Any:
+    """FSDP2 loses its hook on a view that the next layer changes in place."""
+    return outputs.clone() if isinstance(outputs, Tensor) and outputs._is_view() else outputs
+
+
+def _require_same(group: Any, number: int, *call: Any) -> None:
+    """Processes that entered different blocks would gather each other's weights, unnoticed."""
+    ends = torch.tensor([number, -number], device="cpu")
+    dist.all_reduce(ends, dist.ReduceOp.MAX, group)
+    if ends.sum():
+        raise InputError(
+            "the model skips layers, by chance or by its inputs, and --shard needs every process "
+            "to run the same ones; leave out --shard"
+        )
 
 
 def _uses(module: nn.Module) -> Counter[int]:

@@ -12,7 +12,8 @@ from tests.support.sites import Members
 from tests.support.tables import command
 
 preload("torch.distributed.fsdp", "torch.distributed.tensor")
-JOB = {"model": "tests.support.parallel:Net", "dataset": plug("blobs"), "rule": "peerguard"}
+CODE = "tests.support.parallel"
+JOB = {"model": f"{CODE}:Net", "dataset": plug("blobs"), "rule": "peerguard"}
 JOB |= {"rounds": 2, "horizon": 3, "settle": 1, "threads": 1, "batch_size": 7}
 SHARDED, REPLICATED = {"processes": 2, "shard": True}, {"processes": 2}
 
@@ -43,6 +44,7 @@ def test_mixed_sites_match_plain_nodes_and_resume_with_other_processes(bench):
     for rank, kind in enumerate([{"processes": 1}, SHARDED | {"processes": 3}, REPLICATED]):
         bench.start(rank, resume=True, rounds=3, **kind)
     assert bench.finish() == {0: 0, 1: 0, 2: 0}, bench.log(1)
+    assert "unused" not in bench.log(1)
     assert_as_simulated(bench, 3, **job | {"rounds": 3})
 
 
@@ -58,6 +60,20 @@ def test_a_sharded_chat_model_trains_and_judges_as_a_plain_one(bench, tmp_path, 
     bench.start(1, **REPLICATED)
     assert bench.finish() == {0: 0, 1: 0}, bench.log(0) + bench.log(1)
     assert_as_simulated(bench, 2, 2e-3 if options else 1e-5, **job)
+
+
+def test_a_summed_loss_and_layers_that_work_in_place(bench):
+    job = JOB | {"model": f"{CODE}:in_place", "loss": f"{CODE}:summed", "lr": 0.003}
+    bench.plan(1, **job)
+    bench.start(**SHARDED)
+    assert bench.finish() == {0: 0}, bench.log(0)
+    assert_as_simulated(bench, 1, **job)
+
+
+def test_processes_that_run_different_layers_are_refused(bench):
+    bench.plan(1, **JOB | {"model": f"{CODE}:Skipping"})
+    bench.start(**SHARDED)
+    assert bench.finish()[0] and "the model skips layers" in bench.log(0)
 
 
 def test_run_starts_them(bench):

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
@@ -91,6 +92,19 @@ def test_a_sharded_a_replicated_and_a_plain_site_match_three_plain_ones(bench):
         assert all(each == processes[0] for each in processes)
         assert plain[0][:4] == (rank, 3, 0, [j for j in range(3) if j != rank])
         torch.testing.assert_close(processes[0], plain, atol=1e-4, rtol=1e-3)
+
+
+def _thaw(rank, index, size, options):
+    model = Net()
+    model.last.requires_grad_(False)
+    with peerfl.Peer(_wrapped(model, 0, size), rounds=1, personal="last.*", **options) as peer:
+        model.last.requires_grad_(True).bias.detach().fill_(7)
+        peer.mix()
+
+
+def test_a_personal_tensor_that_trains_late_is_kept(bench):
+    assert sites(bench, _thaw, [2], out=bench.out) == [[None, None]]
+    assert load_file(bench.out / "node-0/model.safetensors")["last.bias"].tolist() == [7] * 4
 
 
 def _refused(rank, index, size, options):

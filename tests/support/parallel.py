@@ -31,3 +31,17 @@ class Net(nn.Module):
         for block in self.blocks:
             x = x + block(x).tanh()
         return self.last(x)
+
+
+class Skipping(Net):
+    def forward(self, x):
+        return self.last(self.blocks[1 + dist.get_rank()](self.first(x)))
+
+
+def in_place():
+    layers = nn.Unflatten(1, (2, 8)), nn.Linear(8, 8), nn.Linear(8, 8), nn.ReLU(inplace=True)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 4))
+
+
+def summed(outputs, targets):
+    return nn.functional.cross_entropy(outputs, targets, reduction="sum")

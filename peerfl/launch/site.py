@@ -42,7 +42,7 @@ def work_in_site(
     site.watchdog.on_loss = on_loss
     try:
         wrap = wrapping.sharded if config.shard else wrapping.replicated
-        site.part = part = Part(wrap(economised(config, job.model(rank)), device))
+        site.take(part := Part(wrap(economised(config, job.model(rank)), device)))
         part.on_training = lambda: setattr(site.watchdog, "timeout", config.timeout)
         site.together(lambda: lead(SiteReplica(site, part, config.personal)))
     except Exception:

@@ -35,6 +35,12 @@ class Part:
         self.host: dict[int, Tensor] = {}  # in the first process: whole values, by their places
         self.on_training: Callable[[], object] = lambda: None
 
+    def groups(self) -> set[Any]:
+        """The process groups on which the model may wait."""
+        meshes = {getattr(each, "device_mesh", None) for each in self.state()}
+        found = {group for mesh in meshes if mesh is not None for group in mesh.get_all_groups()}
+        return found | {*getattr(self._enter, "groups", ())}
+
     def state(self) -> list[Tensor]:
         tensors.reshard(self._wrapped)
         return tensors.state_of(self.model)

@@ -32,7 +32,7 @@ class Shared:
 
         require_whole_world(model)
         self._site = Site()
-        self._site.part = Part(model, score)
+        self._site.take(Part(model, score))
 
     @property
     def _is_first(self) -> bool:

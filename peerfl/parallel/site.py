@@ -38,9 +38,15 @@ class Site:
             )
 
         self._group = group("messages")
-        self.watchdog = Watchdog(
-            group("watchdog"), lambda: self._done + world._get_sequence_number_for_group()
-        )
+        self._watched = {world}
+        self.watchdog = Watchdog(group("watchdog"), self._position)
+
+    def take(self, part: Any) -> None:
+        self.part, self._watched = part, self._watched | part.groups()
+
+    def _position(self) -> int:
+        """Our own calls and torch's collectives, of which all processes make equally many."""
+        return self._done + sum(each._get_sequence_number_for_group() for each in self._watched)
 
     def all(self, method: str, *arguments: Any) -> list[Any]:
         """Calls it in every process, and returns what each returned."""

@@ -22,7 +22,7 @@ class Root(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.groups = model, list[Any]()
 
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
@@ -39,7 +39,7 @@ def sharded(model: nn.Module, device: torch.device) -> nn.Module:
     if scalars := [name for name, each in model.named_parameters() if not each.dim()]:
         raise InputError(f"--shard cannot divide {scalars[0]}; give it the shape (1,)")
     mesh, root = init_device_mesh(device.type, (dist.get_world_size(),)), Root(model)
-    hosts = dist.new_group(backend="gloo")  # on which no device has to wait
+    root.groups.append(hosts := dist.new_group(backend="gloo"))  # on which no device has to wait
     for number, block in enumerate((*_blocks(model, _uses(model)), root)):
         block.register_forward_hook(_without_views)
         fully_shard(block, mesh=mesh)

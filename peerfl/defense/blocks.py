@@ -41,17 +41,16 @@ class Layout:
         keys = portable(f"strips/{seed}/{round}", self.blocks, "<u8")
         self._ring = np.tile(keys.argsort(kind="stable"), 2)
 
-    def chunks(self, span: BlockRange) -> tuple[Tensor, ...]:
+    def chunks(self, span: BlockRange, device: torch.device | str = "cpu") -> tuple[Tensor, ...]:
         """The range's blocks in the order of memory, a chunk at a time."""
         blocks = np.sort(self._ring[span.first : span.first + span.length])
-        return torch.from_numpy(blocks).split(self.chunk_size // self.block_size)
+        return torch.from_numpy(blocks).to(device).split(self.chunk_size // self.block_size)
 
     def take(self, vector: Tensor, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
         """A flat copy of each chunk of blocks, with zeros past the vector's end."""
         body, rest = self._split(vector)
         last = pad(rest, (0, self.blocks * self.width - len(rest))).view(1, self.blocks, -1)
-        for chunk in chunks:
-            blocks = chunk.to(vector.device)
+        for blocks in chunks:
             taken = vector.new_empty(ROWS, len(blocks), self.width)
             torch.index_select(body, 1, blocks, out=taken[: len(body)])
             taken[len(body) :] = 0
@@ -61,18 +60,16 @@ class Layout:
 
     def add(
         self, vector: Tensor, pieces: Iterable[tuple[Tensor, Tensor]], factor: float = 1.0
-    ) -> int:
-        """Adds to each chunk its values, laid out as `take` gives them. Returns how many chunks."""
+    ) -> None:
+        """Adds to each chunk its values, laid out as `take` gives them."""
         body, rest = self._split(vector)
-        last, count = vector.new_zeros(self.blocks, self.width), 0
-        for chunk, values in pieces:
-            blocks, rows = chunk.to(vector.device), values.view(ROWS, len(chunk), self.width)
+        last = vector.new_zeros(self.blocks, self.width)
+        for blocks, values in pieces:
+            rows = values.view(ROWS, len(blocks), self.width)
             body.index_add_(1, blocks, rows[: len(body)], alpha=factor)
             if len(rest):
                 last[blocks] = rows[len(body)]
-            count += 1
         rest.add_(last.view(-1)[: len(rest)], alpha=factor)
-        return count
 
     def mask(self, span: BlockRange) -> Tensor:
         """Which of the vector's numbers lie in the range."""

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from peerfl.defense.vectors import distance, norm
+from peerfl.defense.vectors import distance, if_near, norm
 
 VARIANCE_FACTOR = 4
 MEAN_DEVIATIONS = 3
@@ -33,7 +33,8 @@ class BufferMixer:
         if not buffers.isfinite().all():
             return "non-finite model"
         parts = self._split(buffers)
-        if any((parts[name] < 0).any() for name in parts if name.endswith("running_var")):
+        variances = [parts[name] for name in parts if name.endswith("running_var")]
+        if variances and (torch.cat(variances) < 0).any():
             return "negative variance"
         return None
 
@@ -67,7 +68,7 @@ class BufferMixer:
         if name.endswith("running_mean") and variance is not None:
             reach = MEAN_DEVIATIONS * variance.sqrt()
             return theirs.clamp(ours - reach, ours + reach)
-        return theirs if distance(ours, theirs) <= self.radius_factor * norm(ours) else ours
+        return if_near(ours, theirs, self.radius_factor)
 
     def mix(self, weights: dict[int, float], own_share: float) -> None:
         """Mixes in the buffers of the ranks in `weights`."""

@@ -104,16 +104,22 @@ class CountSketch:
 
     def _tables_on(self, device: torch.device) -> _Tables:
         if device not in self._tables:
-            bags, signs = self._draw_rows()
-            passes = []
-            for first in range(0, self._rows, STREAMS * self.bags):
-                part = bags[first : first + STREAMS * self.bags]
-                order = part.argsort(kind="stable")
-                offsets = part[order].searchsorted(np.arange(self.bags))
-                tables = (order + first).astype("i4"), offsets.astype("i4"), signs[order + first]
-                passes.append(_Pass(*(torch.from_numpy(table).to(device) for table in tables)))
+            passes = self._passes_on(device) if self._rows else []
             self._tables[device] = _Tables(passes, torch.from_numpy(self._draw_slots()).to(device))
         return self._tables[device]
+
+    def _passes_on(self, device: torch.device) -> list[_Pass]:
+        """Each table moves whole and is split there, since every copy waits for a GPU."""
+        (bags, signs), length = self._draw_rows(), STREAMS * self.bags
+        rows, offsets = np.empty(self._rows, "i4"), []
+        for first in range(0, self._rows, length):
+            span = slice(first, first + length)
+            order = bags[span].argsort(kind="stable")
+            rows[span], signs[span] = order + first, signs[span][order]
+            offsets.append(bags[span][order].searchsorted(np.arange(self.bags)))
+        tables = (rows, length), (np.concatenate(offsets, dtype="i4"), self.bags), (signs, length)
+        parts = (torch.from_numpy(table).to(device).split(size) for table, size in tables)
+        return [_Pass(*each) for each in zip(*parts, strict=True)]
 
     def _draw_rows(self) -> tuple[np.ndarray, np.ndarray]:
         rows = np.arange(self._rows)

@@ -6,8 +6,9 @@ has yet had the advantage of training on the data that judges.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
 from peerfl.defense.base import Judge
@@ -80,9 +81,10 @@ class Trials:
             part.add_(own, alpha=times)
 
     def _part_along_ours(self, step: Offset) -> float:
-        along = squared = 0.0
+        sums = self.w.new_zeros(2, dtype=torch.float64)  # read once, as a read waits for a GPU
         for part, own in self._beside_our_step(step) if self.step_length else ():
-            along, squared = along + float(part @ own), squared + float(own @ own)
+            sums += torch.stack([part @ own, own @ own])
+        along, squared = cast(list[float], sums.tolist())
         return along / squared if squared else 0.0
 
     def _beside_our_step(self, offset: Offset) -> Iterator[tuple[Tensor, Tensor]]:

@@ -136,7 +136,7 @@ def add_mean(
     if not shares:
         return
     layout = shares[0][0].layout
-    totals = torch.zeros(layout.blocks, dtype=torch.float64)
+    totals = vector.new_zeros(layout.blocks, dtype=torch.float64)
     for share, weight in shares:
         for blocks, _ in share.pieces:
             totals[blocks] += weight

@@ -1,6 +1,7 @@
 """Lengths, distances and sums of long vectors, with no full-size temporary."""
 
 import math
+from collections.abc import Iterable
 from typing import cast
 
 import numkong
@@ -12,19 +13,35 @@ FLOAT32_MAX = torch.finfo(torch.float32).max
 CHUNK = 1 << 20  # a float32 sum of many more numbers loses digits
 
 
+def _sum_of_squares(parts: Iterable[Tensor]) -> Tensor:
+    """It stays on the parts' device, since each read of a GPU waits for all its work."""
+    return torch.stack([torch.dot(part, part) for part in parts]).sum()
+
+
+def _differences(a: Tensor, b: Tensor) -> Iterable[Tensor]:
+    return map(torch.sub, a.split(CHUNK), b.split(CHUNK))
+
+
 def norm(vector: Tensor) -> float:
-    squares = torch.stack([torch.dot(part, part) for part in vector.split(CHUNK)])
-    return math.sqrt(squares.sum())
+    return math.sqrt(_sum_of_squares(vector.split(CHUNK)))
 
 
 def distance(a: Tensor, b: Tensor) -> float:
     """‖a − b‖, which is finite only if every coordinate is, and its square fits in a float32."""
     if not a.is_cpu:
-        return norm(a - b)
+        return math.sqrt(_sum_of_squares(_differences(a, b)))
     # One pass at memory speed, where torch needs a subtraction and then a product.
     x, y = a.contiguous().numpy(force=True), b.contiguous().numpy(force=True)
     squared = cast(float, numkong.sqeuclidean(x, y))
     return math.sqrt(squared) if squared <= FLOAT32_MAX else math.inf
+
+
+def if_near(own: Tensor, other: Tensor, factor: float) -> Tensor:
+    """`other` if it is within `factor` times ‖own‖ of `own`, or else `own`. A GPU is not read."""
+    if own.is_cpu:
+        return other if distance(own, other) <= factor * norm(own) else own
+    radius = factor * _sum_of_squares(own.split(CHUNK)).sqrt()
+    return other.where(_sum_of_squares(_differences(own, other)).sqrt() <= radius, own)
 
 
 def blend(into: Tensor, weight: float, other: Tensor, other_weight: float) -> None:

@@ -32,8 +32,11 @@ def step_for(deviation: float, magnitude: float, bits: int) -> float:
 
 
 class Decoded(NamedTuple):
-    offset: Tensor | None  # the sender's numbers minus ours; None if they look like noise
-    wrapped: int  # groups of 256 values whose check failed
+    """All on the device, so that a GPU is read once for a message and not for each chunk."""
+
+    offset: Tensor  # the sender's numbers minus ours, or zeros if they look like noise
+    wrapped: Tensor  # how many groups of 256 values failed their check
+    is_noise: Tensor
 
 
 class Modulo:
@@ -62,13 +65,14 @@ class Modulo:
         lead = self._on_grid(own, step).sub_(remainders).mul_(1 / levels)
         high = torch.round(lead, out=remainders)
         lead.sub_(high)
-        wrapped = int((_checks(high.int()) != message[-groups:]).sum())
-        if step and torch.dot(lead, lead) > NOISE * len(lead) / 12:
-            return Decoded(None, wrapped)
+        wrapped = (_checks(high.int()) != message[-groups:]).sum()
+        is_noise = torch.dot(lead, lead) > (NOISE * len(lead) / 12 if step else math.inf)
+        if not lead.is_cpu or is_noise:  # only a CPU is quicker to ask than to fill
+            lead.masked_fill_(is_noise, 0)
         offset = _flat(torch.fft.ifft2(_complex(lead), norm="forward"))
         scale = -step * levels / math.sqrt(len(own) / 2)
         torch.addcmul(own.new_zeros(()), offset, self._signs[: len(own)], value=scale, out=own)
-        return Decoded(own, wrapped)
+        return Decoded(own, wrapped, is_noise)
 
     def _on_grid(self, values: Tensor, step: float) -> Tensor:
         """The rotated values in steps, plus the dither. A step of zero says nothing of them."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from peerfl.config import Config
 from peerfl.defense.base import Context, Rule
 from peerfl.defense.blocks import ROWS, BlockRange, assign_blocks, shared_layout
-from peerfl.defense.update import Dense, Sparse
+from peerfl.defense.update import Dense, Sparse, Update
 from peerfl.defense.vectors import distances, norm
 from peerfl.learning.replica import Replica
 from peerfl.protocol.codec import Codec, Received, Request, narrow
@@ -35,7 +35,8 @@ class Plain:
         into.view(self.dtype).copy_(narrow(values, self.dtype))
 
     def decode(self, message: Tensor, own: Tensor, step: float) -> Decoded:
-        return Decoded(message.view(self.dtype).to(own) - own, 0)
+        none = own.new_zeros((), dtype=torch.int64)
+        return Decoded(message.view(self.dtype).to(own) - own, none, none.bool())
 
 
 class Sliced(Codec):
@@ -84,11 +85,12 @@ class Sliced(Codec):
         return sum(self._sizes(request))
 
     def _sizes(self, request: Request) -> list[int]:
-        counts = (len(chunk) * self.layout.block_size for chunk in self._chunks(request))
+        chunks = self.layout.chunks(_range(request))
+        counts = (len(chunk) * self.layout.block_size for chunk in chunks)
         return [4 * len(self._buffer_places(request)), *map(self._coder.nbytes, counts)]
 
     def _chunks(self, request: Request) -> tuple[Tensor, ...]:
-        return self.layout.chunks(_range(request))
+        return self.layout.chunks(_range(request), self.replica.vector.device)
 
     def _buffer_places(self, request: Request) -> Tensor:
         """The range's part of the buffers, which lie around the same ring."""
@@ -110,28 +112,28 @@ class Sliced(Codec):
         head, *parts = message.to(own.device).split(self._sizes(request))
         places = self._buffer_places(request)
         buffers = self.replica.buffers.index_copy(0, places, head.clone().view(torch.float32))
-        received, wrapped = Received(None, buffers, places if self.config.budget else None), 0
+        received = Received(None, buffers, places if self.config.budget else None)
+        faults = own.new_empty(2, len(chunks), dtype=torch.int64)
 
         def pieces() -> Iterator[tuple[Tensor, Tensor]]:
-            """The offset in chunks, but for those that wrapped so much that they are noise."""
-            nonlocal wrapped
-            for blocks, ours, part in zip(chunks, layout.take(own, chunks), parts, strict=True):
-                offset, count = self._coder.decode(part, ours, request[-1])
-                wrapped += count
-                if offset is None:
-                    received.complete = False
-                else:
-                    yield blocks, offset
+            for i, ours in enumerate(layout.take(own, chunks)):
+                offset, faults[0, i], faults[1, i] = self._coder.decode(parts[i], ours, request[-1])
+                yield chunks[i], offset
 
+        update: Update
         if self.config.budget:
-            if kept := list(pieces()):
-                received.update = Sparse(own, layout, kept)
-        elif layout.add(model := own.clone(), pieces()):
-            received.update = Dense(own, model)
+            update = Sparse(own, layout, list(pieces()))
+        else:
+            update = Dense(own, own.clone())
+            layout.add(update.model, pieces())
+        wrapped, noise = faults.tolist()
+        if isinstance(update, Sparse):  # a chunk of noise counts as not supplied
+            update.pieces = [each for i, each in enumerate(update.pieces) if not noise[i]]
+        received.update, received.complete = None if all(noise) else update, not any(noise)
         length = _range(request).length
         received.record["share"] = length / layout.blocks
         if self.config.bits:
-            received.record["wrapped"] = wrapped / (length * layout.block_size // ROWS)
+            received.record["wrapped"] = sum(wrapped) / (length * layout.block_size // ROWS)
         return received
 
 

@@ -28,8 +28,9 @@ def encoded(modulo, values, step):
 
 def through(modulo, theirs, ours, step):
     message = encoded(modulo, theirs, step)
-    offset, wrapped = modulo.decode(message, torch.tensor(ours, dtype=torch.float32), step)
-    return offset if offset is None else offset.numpy(), wrapped
+    offset, wrapped, noise = modulo.decode(message, torch.tensor(ours, dtype=torch.float32), step)
+    assert not (noise and offset.any())
+    return None if noise else offset.numpy(), int(wrapped)
 
 
 def pair(deviation, size=SIZE, seed=0):

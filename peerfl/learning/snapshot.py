@@ -29,7 +29,12 @@ class Snapshot:
     def _frozen_sums(self) -> dict[str, float]:
         frozen = self.replica.shared_parameters(trainable=False)
         names = frozen.keys() - self.replica.trainable.keys()
-        return {name: _sum(frozen[name]) for name in names}
+        return self._read({name: _sum(frozen[name]) for name in names})
+
+    def _read(self, scalars: dict[str, Tensor]) -> dict[str, float]:
+        """All at once, since each read waits for a GPU."""
+        values = [each.to(self.vector.device, torch.float64) for each in scalars.values()]
+        return dict(zip(scalars, torch.stack(values).tolist(), strict=True)) if values else {}
 
     def is_finite(self) -> bool:
         """Whether training has kept the model finite."""
@@ -78,13 +83,15 @@ class Snapshot:
             for path, part in replica.module.named_modules()
             if part.training and getattr(part, "track_running_stats", False)
         }
-        for name, old, new in zip(replica.buffer_sizes, before, after, strict=True):
+        buffers = zip(replica.buffer_sizes, before, after, strict=True)
+        changed = self._read({name: (old != new).any() for name, old, new in buffers})
+        for name in changed:
             owner, _, leaf = name.rpartition(".")
-            if (owner in tracking and leaf.startswith("running_")) or not torch.equal(old, new):
+            if (owner in tracking and leaf.startswith("running_")) or changed[name]:
                 replica.trained_buffers.add(name)
 
 
-def _sum(tensor: Tensor) -> float:
+def _sum(tensor: Tensor) -> Tensor:
     """torch cannot add float8 numbers, so their bytes stand in for them."""
     values = tensor.view(torch.uint8) if tensor.element_size() == 1 else as_real(tensor)
-    return float(values.sum().nan_to_num())
+    return values.sum().nan_to_num()

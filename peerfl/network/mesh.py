@@ -16,7 +16,7 @@ from torch import Tensor
 
 from peerfl.config import Config
 from peerfl.errors import InputError, PeerflError
-from peerfl.network.buffers import Buffers
+from peerfl.network.buffers import Buffers, on_host
 from peerfl.network.channel import Channel, Link, Transfer
 from peerfl.network.clock import REAL, Clock
 from peerfl.network.presence import (
@@ -143,14 +143,14 @@ class Mesh:
     def send_and_receive(self, step: Step) -> None:
         links = {j: link for j, link in self._met.items() if not link.closed}
         distinct = {id(tensor): tensor for tensor in step.outgoing.values()}
-        staged = {key: tensor.cpu() for key, tensor in distinct.items()}
+        staged = {key: on_host(tensor) for key, tensor in distinct.items()}
         messages = {j: staged[id(tensor)] for j, tensor in step.outgoing.items() if j in links}
         sends = {j: links[j].send(message) for j, message in messages.items()}
 
         # A message moves only once its receive is posted, so a free buffer is the grant.
         senders = deque(j for j in step.incoming if j in links)
         nbytes = step.size * step.dtype.itemsize
-        free = self._buffers.lend(step.name, nbytes, len(senders))
+        free = self._buffers.lend(step.name, nbytes, len(senders), step.pinned)
         posted: deque[tuple[int, Tensor, Tensor, Transfer]] = deque()
         while senders or posted:
             while senders and free:

@@ -18,6 +18,7 @@ class Step:
     dtype: torch.dtype
     deliver: Callable[[int, Tensor], None]  # the tensor is lent for the call
     sizes: dict[int, int] = field(default_factory=dict)  # by sender, where they differ
+    pinned: bool = False  # whether what comes in is bound for a GPU
     sent: dict[int, int] = field(default_factory=dict)  # bytes, by neighbour
     received: dict[int, int] = field(default_factory=dict)
 

@@ -77,7 +77,8 @@ class FinalExchange(Exchange):
         pulled: dict[int, Tensor] = {}
         served = once_each(whole, {j: shown[j] for j in answers if answers[j][0] and j in offered})
         pull = [candidate] if candidate in answers and answers[candidate][1] else []
-        yield Step("candidate", served, pull, len(self.replica.vector), torch.float32, keep)
+        size, pinned = len(self.replica.vector), self.replica.vector.is_cuda
+        yield Step("candidate", served, pull, size, torch.float32, keep, pinned=pinned)
 
         self._agreement["candidate"] = candidate
         if candidate == context.rank:

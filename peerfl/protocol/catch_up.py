@@ -99,7 +99,8 @@ def _transfer(
     for start in range(0, len(own), SLICE):
         span, size = slice(start, start + SLICE), min(SLICE, len(own) - start)
         outgoing = {j: model[span] for j, model in served.items()}
-        yield (step := Step("catch-up", outgoing, sources, size, own.dtype, keep))
+        step = Step("catch-up", outgoing, sources, size, own.dtype, keep, pinned=own.is_cuda)
+        yield step
         exchange.count(step)
         sources = list(parts)
         if median is not None and len(sources) >= quorum:

@@ -144,8 +144,8 @@ class Exchange:
             lambda each: codec.encode(*each), served, key=lambda each: (each[0], id(each[1]))
         )
         sizes = {j: codec.nbytes(self._requests[j]) // codec.dtype.itemsize for j in pull}
-        largest = max(sizes.values(), default=1)
-        return Step("model", outgoing, pull, largest, codec.dtype, self._receive, sizes)
+        largest, pinned = max(sizes.values(), default=1), self.replica.vector.is_cuda
+        return Step("model", outgoing, pull, largest, codec.dtype, self._receive, sizes, pinned)
 
     def _small_step(
         self, name: str, outgoing: dict[int, Tensor], size: int, into: dict[int, Tensor]
@@ -153,8 +153,8 @@ class Exchange:
         def keep(rank: int, message: Tensor) -> None:
             into[rank] = message.to(device, copy=self.copies_messages)
 
-        device = self.context.w.device
-        return Step(name, outgoing, list(outgoing), size, torch.float32, keep)
+        device, pinned = self.context.w.device, self.context.w.is_cuda
+        return Step(name, outgoing, list(outgoing), size, torch.float32, keep, pinned=pinned)
 
     def _screen(self, present: list[int], sketches: dict[int, Tensor]) -> set[int]:
         if sketches:

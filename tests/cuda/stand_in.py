@@ -31,19 +31,19 @@ def on_gpu(tensor):
     return hasattr(tensor.untyped_storage(), "on_stand_in")
 
 
-def _tensors(values):
+def tensors_in(values):
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, list | tuple):
-            found += _tensors(value)
+            found += tensors_in(value)
     return found
 
 
 def _place(result, gpu):
     if gpu:
-        for tensor in _tensors([result]):
+        for tensor in tensors_in([result]):
             tensor.untyped_storage().on_stand_in = True
     return result
 
@@ -81,7 +81,7 @@ MOVES = {
 
 def _check_indexing(tensor, index, value=None):
     """An index may stay on the CPU. So may a value, if it is a scalar or is copied to a slice."""
-    indices = _tensors([index])
+    indices = tensors_in([index])
     if not on_gpu(tensor) and any(on_gpu(each) and each.dim() for each in indices):
         raise WrongDevice("a tensor on the CPU has an index on the GPU")
     scattered = any(each.dim() for each in indices) and isinstance(value, Tensor) and value.dim()
@@ -93,7 +93,7 @@ def _check_together(name, tensors, out):
     """Only a scalar that is read may stay on the CPU."""
     in_place = name.endswith("_") and not name.endswith("__")
     in_place |= name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__")
-    written = tensors[:1] if in_place else _tensors([out])
+    written = tensors[:1] if in_place else tensors_in([out])
     read = tensors if name in ("stack", "cat") else [each for each in tensors if each.dim()]
     if not all(map(on_gpu, written + read)):
         raise WrongDevice(f"{name} has tensors on the GPU and on the CPU")
@@ -109,10 +109,16 @@ class StandIn(TorchFunctionMode):
             return _place(result, isinstance(result, Tensor) and on_gpu(args[0]))  # `.grad`
         if name in ("__set__", "device", "_parse_to", "backward"):
             return func(*args, **kwargs)
+        if name == "is_pinned":
+            return hasattr(args[0].untyped_storage(), "pinned_for_stand_in")
+        if kwargs.get("pin_memory"):
+            result = func(*args, **kwargs | {"pin_memory": False})
+            result.untyped_storage().pinned_for_stand_in = True
+            return result
         if name in MOVES:
             return MOVES[name](*args, **kwargs)
 
-        tensors = _tensors((*args, *kwargs.values()))
+        tensors = tensors_in((*args, *kwargs.values()))
         gpu = any(map(on_gpu, tensors))
         if (device := kwargs.get("device")) is not None:
             gpu = _is_cuda(device)
@@ -138,11 +144,14 @@ class StandIn(TorchFunctionMode):
 @contextmanager
 def stand_in():
     """Within this, "cuda" is the stand-in, also in the threads and forks that are started."""
-    run = Thread.run
+    run, autocast = Thread.run, torch.autocast.__init__
 
     def run_checked(thread):
         with StandIn():
             run(thread)
+
+    def autocast_on_cpu(self, device_type, *args, **kwargs):
+        autocast(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 
     cuda = {
         "device_count": lambda: 1,
@@ -154,5 +163,6 @@ def stand_in():
     for name in ("_lazy_init", "set_device", "synchronize", "manual_seed", "set_rng_state"):
         cuda[name] = lambda *_: None
     threads = mock.patch.object(Thread, "run", run_checked)
-    with mock.patch.multiple(torch.cuda, **cuda), threads, StandIn():
+    casts = mock.patch.object(torch.autocast, "__init__", autocast_on_cpu)
+    with mock.patch.multiple(torch.cuda, **cuda), threads, casts, StandIn():
         yield

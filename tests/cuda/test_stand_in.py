@@ -49,6 +49,11 @@ def test_a_result_lies_where_cuda_puts_it(name):
         assert operation(torch.ones(3).cuda(), torch.ones(3)).device.type == device
 
 
+def test_autocast_rounds_to_bfloat16():
+    with gpu(), torch.autocast("cuda", torch.bfloat16):
+        assert (torch.ones(2, 2).cuda() @ torch.ones(2, 2).cuda()).dtype == torch.bfloat16
+
+
 class Forgetful(peerfl.Rule):
     def verify(self, rank, model, distance):
         return peerfl.Verdict(bool((model - torch.zeros(len(model))).norm() > 0), "zero")

@@ -9,6 +9,8 @@ from torch.utils.data import TensorDataset
 from peerfl.config.names import ATTACKS, RULES
 from tests.cuda.device import REAL, gpu, real_only
 from tests.support import checkpoints, rig, trigger_code
+from tests.support.chats import chat_model, pairs, write_jsonl
+from tests.support.pictures import vision_checkpoint, write_pictures
 from tests.support.rig import plug
 from tests.support.tables import command, patients, read_csv, write_csv
 
@@ -68,6 +70,7 @@ def test_an_attack(tmp_path, attack, omniscient):
         {"verify": "sketch", "fallback": "nearest", "init": "independent"},
         {"optimizer": "adamw", "lr": 1e-4, "keep_optimizer": True, "schedule": "cosine"},
         {"personal": "*bias", "clip_grad": 1},
+        {"gradient_accumulation": 2, "batch_size": 22},
         {"attack": "alie", "omniscient": True},
         {"attack": "search", "omniscient": True, "rule": "peerguard"},
         {"rule": "peerguard", "outer_momentum": 0.5, "logit_adjustment": True, "settle": 0},
@@ -203,6 +206,24 @@ def test_a_model_whose_batches_are_split_for_padding(tmp_path, family):
 def test_a_trained_head_is_kept(tmp_path, target, labels):
     head = {"head": "ForSequenceClassification", "id2label": dict(enumerate(labels))}
     compare_texts(tmp_path, checkpoints.checkpoint(tmp_path / "base", **head), target=target)
+
+
+SHORT = {"nodes": 2, "rounds": 1, "settle": 0, "rule": "peerguard"}
+THRIFTY = {"precision": "bf16", "gradient_accumulation": 2, "batch_size": 4}
+
+
+@pytest.mark.parametrize(
+    "options", [pytest.param({}, marks=real_only), THRIFTY | {"lora": 2}], ids=describe
+)
+def test_instructions(tmp_path, options):
+    talks = write_jsonl(tmp_path / "t.jsonl", pairs(40))
+    compare(tmp_path, 0.02, model=chat_model(tmp_path / "base"), dataset=talks, **SHORT, **options)
+
+
+@pytest.mark.parametrize(("family", "options"), [("vit", THRIFTY), ("resnet", {})])
+def test_pictures(tmp_path, family, options):
+    model, photos = vision_checkpoint(tmp_path / "base", family), write_pictures(tmp_path / "p")
+    compare(tmp_path, 0.02, model=model, dataset=str(photos), **SHORT, **options)
 
 
 def test_private_training_and_judging(tmp_path):

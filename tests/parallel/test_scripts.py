@@ -23,11 +23,12 @@ preload("torch.distributed.fsdp", "torch.distributed.tensor", "transformers.trai
 
 def _in_site(place, options):
     loop, (index, size, port) = options.pop("loop"), options.pop("seat")
+    backend = options.pop("collectives", "gloo")
     if size > 1:
         ranks = dict.fromkeys(("RANK", "LOCAL_RANK"), index) | {"WORLD_SIZE": size}
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
         os.environ.update({name: str(value) for name, value in (ranks | address).items()})
-        dist.init_process_group("gloo")
+        dist.init_process_group(backend)
     return loop(place[0], index, size, options)
 
 
@@ -47,10 +48,11 @@ def sites(bench, loop, sizes, **options):
     return [[found[rank, index] for index in range(size)] for rank, size in enumerate(sizes)]
 
 
-def _wrapped(model, rank, size):
+def _wrapped(model, rank, size, device="cpu"):
+    model.to(device)
     if size > 1 and rank == 0:
         for block in (model.blocks[1], model):
-            fully_shard(block, mesh=init_device_mesh("cpu", (size,)))
+            fully_shard(block, mesh=init_device_mesh(device, (size,)))
     elif size > 1:
         return DistributedDataParallel(model, find_unused_parameters=True)
     return model
@@ -62,10 +64,10 @@ def _flat(model):
     return torch.cat([each.flatten() for each in whole]).tolist()
 
 
-def _loop(rank, index, size, options):
+def own_loop(rank, index, size, options, device="cpu"):
     torch.manual_seed(0)
-    model = _wrapped(Net(), rank, size)
-    train, test = ([t[:36][index::size] for t in each.tensors] for each in blobs(rank, 3))
+    model = _wrapped(Net(), rank, size, device)
+    train, test = ([t[index:36:size].to(device) for t in each.tensors] for each in blobs(rank, 3))
     optimizer, history = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9), []
 
     def score(model):
@@ -84,10 +86,14 @@ def _loop(rank, index, size, options):
 
 
 def test_a_sharded_a_replicated_and_a_plain_site_match_three_plain_ones(bench):
-    found = sites(bench, _loop, [3, 2, 1], out=bench.out)
+    found = sites(bench, own_loop, [3, 2, 1], out=bench.out)
     assert summary(bench.out)["status"] == "complete"
+    assert_as_plain(bench, found)
+
+
+def assert_as_plain(bench, found):
     for rank, (processes, (plain,)) in enumerate(
-        zip(found, sites(bench, _loop, [1] * 3), strict=True)
+        zip(found, sites(bench, own_loop, [1] * 3), strict=True)
     ):
         assert all(each == processes[0] for each in processes)
         assert plain[0][:4] == (rank, 3, 0, [j for j in range(3) if j != rank])

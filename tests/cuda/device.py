@@ -11,6 +11,10 @@ REAL = torch.cuda.is_available()
 real_only = pytest.mark.skipif(not REAL, reason="adds nothing on a stand-in GPU")
 
 
+def needs_gpus(count):
+    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} real GPUs")
+
+
 @contextmanager
 def gpu():
     """Within this, "cuda" can be used."""

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 WORKERS ?= --numprocesses 2 --dist worksteal
 
-.PHONY: demo lint quick test install
+.PHONY: demo lint quick test gpu install
 
 demo: $(INSTALLED)
 	$(BIN)/peerfl run --attack gaussian --byzantine 0.25 $(ARGS)
@@ -21,6 +21,13 @@ test: lint
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q peerfl scripts tests/support
 	$(BIN)/pytest $(WORKERS)
+
+# It checks first, since without a GPU the tests would pass on their stand-in.
+gpu: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu: this torch sees no GPU")'
+	$(BIN)/python -m compileall -q peerfl tests/support
+	$(BIN)/pytest $(WORKERS) -rs tests/cuda
+	$(BIN)/python -m benchmarks --device cuda --only sketch coding defence training
 
 install: $(INSTALLED)
 

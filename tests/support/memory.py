@@ -11,6 +11,7 @@ import torch
 
 from peerfl.config import Config
 from peerfl.launch import worker
+from peerfl.launch.processes import Seat
 from peerfl.network.addresses import Endpoint
 from peerfl.network.channel import Status
 from peerfl.network.mesh import Mesh
@@ -199,7 +200,7 @@ class Network(ExitStack):
     def _work(self, node, config):
         folder = NodeFolder(self.out, node.rank)
         with enter(config, folder):
-            worker.work(config, Endpoint(node.rank, None, [], self.out, b""), folder)
+            worker.work(config, Endpoint(node.rank, None, [], self.out, b""), folder, Seat(0, 1, 0))
 
     def _connect(self, config, endpoint, *_):
         node, topology = self.nodes[endpoint.rank], Topology.of(config)

@@ -15,7 +15,7 @@ NAMES = (
     *("sketch", "defence", "scaling", "training", "link"),
     *("uplink", "traffic", "coding", "compression", "simulation", "memory", "copies"),
     *("judging", "growth", "encryption", "tls", "line", "unequal", "join", "tables", "privacy"),
-    *("chat", "pictures", "sharding"),
+    *("chat", "pictures", "sharding", "flower"),
 )
 ROOT = Path(__file__).parent.parent
 

@@ -25,7 +25,6 @@ from scripts import namespaces
 
 # The rule is the default under --members. Flower keeps no checkpoints, and trains nobody alone.
 PEERFL = {"rule": "peerguard", "checkpoint_every": 0, "compare_alone": False, "timeout": 300}
-PEERFL |= {"settle": 0}  # the rounds that end on one model would come after all that is timed
 FLOWER = (
     "start_server and start_client, whose clients keep their models; FedAvg of all clients, in "
     "float32; the first weights are not sent; only the server evaluates, and only it gets the "
@@ -69,7 +68,7 @@ class Round:
 
 @dataclass
 class Trial:
-    rounds: list[Round]
+    rounds: list[Round]  # with those that peerfl adds to settle on one model
     exchange: float
     seconds: float
     cpu_seconds: float  # of all hosts, which share the machine's cores
@@ -96,7 +95,7 @@ def measure(setup: Setup) -> Result:
         flower = _trial(partial(_flower, python), job | {"rounds": setup.pick(4, 2)})
         whole = _trial(_peerfl, job | {"rounds": 2})
         # It may need more rounds than Flower for the same accuracy.
-        small = _trial(_peerfl, job | {"rounds": setup.pick(10, 2), "compress": True})
+        small = _trial(_peerfl, job | {"rounds": setup.pick(7, 2), "compress": True})
     rows = [
         Row(f"{what}, whole models", _against(whole.exchange, flower.exchange)),
         Row(f"{what}, `--compress`", _against(small.exchange, flower.exchange)),
@@ -140,7 +139,8 @@ def _trial(run: Callable[[Options, Lines, float], Outcome], options: Options) ->
         seconds, cpu, lines = time.time() - start, _cpu_seconds() - cpu, hosts.counts()
     # By the clock for both, so that nothing goes uncounted. Round 0 includes the start.
     exchange = fmean(
-        now.ended - before.ended - now.train - now.evaluate for before, now in pairwise(rounds)
+        now.ended - before.ended - now.train - now.evaluate
+        for before, now in pairwise(rounds[: options["rounds"]])
     )
     return Trial(rounds, exchange, seconds, cpu, lines, notes)
 
@@ -168,7 +168,7 @@ def _peerfl(options: Options, hosts: Lines, start: float) -> Outcome:
         names = sorted({name for each in sites for name in each["seconds"]})
         mean = {name: fmean(each["seconds"].get(name, 0) for each in sites) for name in names}
         accuracies = [each["accuracy"] or 0.0 for each in sites]
-        seconds = ended - start, mean["train"], mean["evaluate"]
+        seconds = ended - start, mean["train"], mean.get("evaluate", 0.0)
         rounds.append(Round(*seconds, fmean(accuracies), min(accuracies)))
         phases.append(mean)
         mixed.append(fmean(len(each["mixed"]) for each in sites))

@@ -149,7 +149,7 @@ def test_the_handshake_names_what_differs_between_two_bases(hub, tmp_path, init,
     causes = {
         NAME: "model revision, pretrained weights",
         tmp_path / "second": "pretrained weights",
-        tmp_path / "first": "tokenizer",
+        tmp_path / "first": "tokenizer or image processor",
     }
     for name, cause in causes.items():
         message = difference(ours, site(name))

@@ -1,7 +1,6 @@
 """DP-SGD (Abadi et al., 2016): Poisson batches, each example's gradient clipped, and noise."""
 
 import logging
-import secrets
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -72,7 +71,7 @@ class PrivateLearner(Learner):
 
     def unseeded(self) -> AbstractContextManager[None]:
         """For dropout and augmentation, whose known draws would tie examples to their places."""
-        return seeded(self.config, "private", secrets.randbits(63))
+        return seeded(self.config, "private", int(noise.fresh_generator().integers(2**63)))
 
     def parts_of(self, data: Samples, indices: np.ndarray) -> list[np.ndarray]:
         """Those that may pass through the model together."""

@@ -13,7 +13,7 @@ from peerfl.support.files import write_atomically
 
 NAMES = (
     *("sketch", "defence", "scaling", "training", "link"),
-    *("uplink", "traffic", "coding", "compression", "simulation", "memory", "copies"),
+    *("uplink", "coding", "simulation", "memory", "copies"),
     *("judging", "growth", "encryption", "tls", "line", "unequal", "join", "tables", "privacy"),
     *("chat", "pictures", "sharding", "flower"),
 )

@@ -69,6 +69,7 @@ class Round:
 @dataclass
 class Trial:
     rounds: list[Round]  # with those that peerfl adds to settle on one model
+    trained: int  # of those rounds
     exchange: float
     seconds: float
     cpu_seconds: float  # of all hosts, which share the machine's cores
@@ -100,6 +101,7 @@ def measure(setup: Setup) -> Result:
         Row(f"{what}, whole models", _against(whole.exchange, flower.exchange)),
         Row(f"{what}, `--compress`", _against(small.exchange, flower.exchange)),
         Row("from the start to Flower's final accuracy, `--compress`", _race(small, flower)),
+        Row("settling on one model after that, whole; `--compress`", _settling(whole, small)),
     ]
     conditions = {
         "job": {key: job[key] for key in job if key not in ("dataset", "test_data")},
@@ -131,6 +133,12 @@ def _race(peerfl: Trial, flower: Trial) -> str:
     return f"{goal:.1%} in {our_time:.0f} s (round {ours + 1}): {share:.0%} of {rival}"
 
 
+def _settling(*trials: Trial) -> str:
+    """Flower needs none, since its server has one model after every round."""
+    spans = (each.rounds[-1].ended - each.rounds[each.trained - 1].ended for each in trials)
+    return "; ".join(f"{seconds:.0f} s" for seconds in spans)
+
+
 def _trial(run: Callable[[Options, Lines, float], Outcome], options: Options) -> Trial:
     with Lines(SITES + 1) as hosts:
         hosts.limit()
@@ -142,7 +150,7 @@ def _trial(run: Callable[[Options, Lines, float], Outcome], options: Options) ->
         now.ended - before.ended - now.train - now.evaluate
         for before, now in pairwise(rounds[: options["rounds"]])
     )
-    return Trial(rounds, exchange, seconds, cpu, lines, notes)
+    return Trial(rounds, options["rounds"], exchange, seconds, cpu, lines, notes)
 
 
 def _cpu_seconds() -> float:

@@ -4,10 +4,10 @@ import random
 from pathlib import Path
 from typing import Any
 
-from benchmarks.compression import MINILM
 from benchmarks.results import Setup
 
 SITES = 4
+MINILM = "hf://sentence-transformers/all-MiniLM-L6-v2"
 TEAMS = tuple(f"team-{number}" for number in range(16))
 VOCABULARY = (
     "apple arrow badge barn basket beach bell bench bird blade boat bone book bottle box bread "

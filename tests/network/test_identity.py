@@ -1,6 +1,7 @@
 """Who gets a link, over real TLS on loopback, and what the others are told."""
 
 import copy
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -146,6 +147,18 @@ def test_a_member_cannot_vouch_for_another_key(network):
             "it hung up on our cert"
         )
     assert alpha.channel.finding(1).step == "waiting"
+
+
+def test_a_difference_in_settings_is_still_the_cause_once_that_member_has_gone(network):
+    alpha = network.start(0, parameters=Parameters({"sketch_size": 5}))
+    beta = network.start(1)
+    until(lambda: beta.channel.finding(0).step == "setting")
+    alpha.close(linger=False)
+    with socket.create_server(("127.0.0.1", network.port)) as successor:
+        for _ in range(2):  # so the first call has failed
+            successor.accept()[0].close()
+        with pytest.raises(InputError, match="--sketch-size"):
+            beta.starting_round(0)
 
 
 def test_a_probe_says_which_step_failed(network, monkeypatch):

@@ -258,8 +258,8 @@ class GrpcChannel:
         if finding.step in ("certificate", "setting", "expelled"):
             self._warn(peer, f"no link to {entry}: {finding.why}")
         with self._lock:
-            # That nothing answers is no news of one that said goodbye.
-            gone = self.finding(peer).step in ("left", "finished")
+            # That nothing answers is no news of one that said goodbye, or ended as it did not fit.
+            gone = self.finding(peer).step in ("left", "finished", "setting")
             if (peer in self._links and not entry.revoked) or (gone and finding.step in UNREACHED):
                 return
             self._findings[peer] = finding

@@ -10,7 +10,7 @@ import click
 from peerfl import __version__
 from peerfl.errors import PeerflError, describe_bug
 from peerfl.support import plugins
-from peerfl.support.signals import on_stop
+from peerfl.support.signals import is_interrupt, on_stop
 
 VERBS = (
     *("run", "simulate", "keygen", "schema", "check", "node", "status"),
@@ -47,11 +47,11 @@ class Verbs(click.Group):
         except PeerflError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(error.exit_status)
-        except KeyboardInterrupt:
-            ctx.exit(INTERRUPTED)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
-        except Exception:
+        except (Exception, KeyboardInterrupt) as error:
+            if is_interrupt(error):
+                ctx.exit(INTERRUPTED)
             click.echo(describe_bug(), err=True)
             ctx.exit(PeerflError.exit_status)
 

@@ -202,7 +202,7 @@ def _child(config: Config, endpoint: Endpoint, folder: NodeFolder, seat: Seat) -
 
         work(config, endpoint, folder, seat)
     except BaseException as error:
-        if config.members and isinstance(error, KeyboardInterrupt):
+        if config.members and signals.is_interrupt(error):
             os._exit(_STOPPED)
         failure = error if isinstance(error, PeerflError) else PeerflError(describe_bug())
         if config.epsilon:  # its text may quote a row, and the folder may be sent on

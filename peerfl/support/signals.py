@@ -35,6 +35,11 @@ def was_interrupted() -> bool:
     return signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
 
 
+def is_interrupt(error: BaseException) -> bool:
+    """One that falls in the import of a compiled module comes as the cause of an ImportError."""
+    return any(isinstance(each, KeyboardInterrupt) for each in (error, error.__cause__))
+
+
 @contextmanager
 def exit_on_sigterm() -> Iterator[None]:
     """In a user's script, lets `with` blocks and atexit run. A handler of its own is left alone."""

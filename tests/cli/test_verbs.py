@@ -140,3 +140,12 @@ def test_a_bad_peer_is_refused_with_its_line(folder, second):
     (folder / "list").write_text(f"a:1\n{second}\n")
     with pytest.raises(InputError, match="list:2: "):
         read_peers(folder / "list")
+
+
+def test_ctrl_c_in_the_import_of_a_compiled_module_is_no_bug(monkeypatch):
+    def load(*arguments):
+        raise ImportError("initialization failed") from KeyboardInterrupt()
+
+    monkeypatch.setattr("peerfl.network.keys.make_directory", load)
+    result = CliRunner().invoke(main, ["keygen", "--name=alpha"])
+    assert (result.exit_code, result.output) == (130, "")

@@ -43,7 +43,7 @@ def work_in_site(
     try:
         wrap = wrapping.sharded if config.shard else wrapping.replicated
         site.take(part := Part(wrap(economised(config, job.model(rank)), device)))
-        part.on_training = lambda: setattr(site.watchdog, "timeout", config.timeout)
+        part.on_loaded = lambda: setattr(site.watchdog, "timeout", config.timeout)
         site.together(lambda: lead(SiteReplica(site, part, config.personal)))
     except Exception:
         site.close(failed=True)

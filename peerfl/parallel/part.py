@@ -33,13 +33,13 @@ class Part:
         self.model = inner.model if isinstance(inner, Root) else inner
         self._enter = inner if isinstance(inner, Root) else lambda work: work()
         self.host: dict[int, Tensor] = {}  # in the first process: whole values, by their places
-        self.on_training: Callable[[], object] = lambda: None
+        self.on_loaded: Callable[[], object] = lambda: None
 
     def groups(self) -> set[Any]:
         """The process groups on which the model may wait."""
         meshes = {getattr(each, "device_mesh", None) for each in self.state()}
         found = {group for mesh in meshes if mesh is not None for group in mesh.get_all_groups()}
-        return found | {*getattr(self._enter, "groups", ())}
+        return found | {*getattr(self._enter, "groups", ()), *tensors.ddp_groups(self._wrapped)}
 
     def state(self) -> list[Tensor]:
         tensors.reshard(self._wrapped)
@@ -89,6 +89,7 @@ class Part:
         self._adjustment = (
             LogitAdjustment(config, self.task.output_type, samples) if adjusts else None
         )
+        self.on_loaded()
 
     def run(self, batch: Batch, reads: str) -> Any:
         """The outputs and the loss, or what `reads` makes of the batch."""
@@ -104,7 +105,6 @@ class Part:
             return self._enter(lambda: self.task.as_classes(inputs, targets, tokens.to(targets)))
 
     def new_optimizer(self) -> None:
-        self.on_training()
         tensors.reshard(self._wrapped)
         self._parameters = [each for each in self.model.parameters() if each.requires_grad]
         with blaming(self._config):

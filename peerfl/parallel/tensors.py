@@ -45,11 +45,15 @@ def overwrite(tensor: Tensor, value: Tensor | None) -> None:
     local(tensor).copy_(local(sharded_like(tensor, sent)))
 
 
+def ddp_groups(model: nn.Module) -> list[Any]:
+    parts = model.modules()
+    return [each.process_group for each in parts if isinstance(each, DistributedDataParallel)]
+
+
 def require_whole_world(model: nn.Module) -> None:
     """A site is all of torch's default group."""
     sizes = {each.device_mesh.size() for each in state_of(model) if isinstance(each, DTensor)}
-    replicas = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
-    sizes |= {each.process_group.size() for each in replicas}
+    sizes |= {group.size() for group in ddp_groups(model)}
     if sizes and max(sizes) != dist.get_world_size():
         raise InputError(
             f"the model spans {max(sizes)} of {dist.get_world_size()} processes, and a site is all "

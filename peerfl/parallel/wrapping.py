@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from peerfl.errors import InputError
 
@@ -50,7 +51,9 @@ def sharded(model: nn.Module, device: torch.device) -> nn.Module:
 
 def _without_views(block: nn.Module, inputs: Any, outputs: Any) -> Any:
     """FSDP2 loses its hook on a view that the next layer changes in place."""
-    return outputs.clone() if isinstance(outputs, Tensor) and outputs._is_view() else outputs
+    if not any(isinstance(each, Tensor) and each._is_view() for each in tree_leaves(outputs)):
+        return outputs
+    return tree_map_only(Tensor, lambda each: each.clone() if each._is_view() else each, outputs)
 
 
 def _require_same(group: Any, number: int, *call: Any) -> None:

@@ -78,7 +78,8 @@ def test_processes_that_run_different_layers_are_refused(bench):
 
 def test_run_starts_them(bench):
     job = JOB | {"attack": "ascent", "byzantine": 0.5, "attack_scale": 0.01}
-    bench.run(["peerfl", "run", *flags(**job | SHARDED, nodes=2, out=bench.out)])
+    arguments = flags(**job | SHARDED, nodes=2, out=bench.out)
+    bench.run(["peerfl", "run", *arguments], {"PYTHONPATH": str(ROOT)})
     plain = peerfl.simulate(**job, nodes=2, out=bench.folder / "plain")
     for rank in range(2):
         torch.testing.assert_close(model_of(bench.out, rank), plain.state_dict(rank))

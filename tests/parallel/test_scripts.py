@@ -1,6 +1,7 @@
 """A `Peer` and a Trainer whose model is under DDP or FSDP2, on real processes."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -32,8 +33,7 @@ def _in_site(place, options):
     return loop(place[0], index, size, options)
 
 
-def sites(bench, loop, sizes, **options):
-    """For each site, what each of its processes returned or raised."""
+def start_sites(bench, loop, sizes, **options):
     bench.plan(len(sizes))
     results, ports = FORKS.Queue(), [free_port() for _ in sizes]
     places = [(rank, index) for rank, size in enumerate(sizes) for index in range(size)]
@@ -43,7 +43,13 @@ def sites(bench, loop, sizes, **options):
         process = FORKS.Process(target=_report, args=(results, _in_site, (rank, index), own))
         bench.nodes[rank, index] = process
         process.start()
-    found = dict(results.get(timeout=120) for _ in places)
+    return results
+
+
+def sites(bench, loop, sizes, **options):
+    """For each site, what each of its processes returned or raised."""
+    results = start_sites(bench, loop, sizes, **options)
+    found = dict(results.get(timeout=120) for _ in range(sum(sizes)))
     assert set(bench.finish().values()) == {0}
     return [[found[rank, index] for index in range(size)] for rank, size in enumerate(sizes)]
 
@@ -111,6 +117,17 @@ def _thaw(rank, index, size, options):
 def test_a_personal_tensor_that_trains_late_is_kept(bench):
     assert sites(bench, _thaw, [2], out=bench.out) == [[None, None]]
     assert load_file(bench.out / "node-0/model.safetensors")["last.bias"].tolist() == [7] * 4
+
+
+def _hang(rank, index, size, options):
+    model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=dist.new_group())
+    with peerfl.Peer(model, rounds=1, **options):
+        time.sleep(600) if index else model(torch.ones(2)).sum().backward()
+
+
+def test_a_process_that_hangs_ends_its_site_whichever_group_ddp_uses(bench):
+    start_sites(bench, _hang, [2], max_wait=1)
+    assert set(bench.finish().values()) == {1}
 
 
 def _refused(rank, index, size, options):

@@ -38,9 +38,19 @@ class Skipping(Net):
         return self.last(self.blocks[1 + dist.get_rank()](self.first(x)))
 
 
+class Paired(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), None
+
+
+class First(nn.Module):
+    def forward(self, pair):
+        return pair[0].relu_()
+
+
 def in_place():
     layers = nn.Unflatten(1, (2, 8)), nn.Linear(8, 8), nn.Linear(8, 8), nn.ReLU(inplace=True)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 4))
+    return nn.Sequential(*layers, Paired(8, 8), First(), nn.Flatten(), nn.Linear(16, 4))
 
 
 def summed(outputs, targets):

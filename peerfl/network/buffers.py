@@ -39,5 +39,6 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def _bytes(count: int, pinned: bool) -> Tensor:
+    pinned &= count <= LARGE_BYTES  # torch rounds it up to a power of two, and never frees it
     # The device is named, for a user's script may have changed the default.
     return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=pinned)

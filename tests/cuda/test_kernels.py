@@ -5,7 +5,7 @@ import torch
 
 import peerfl
 from peerfl.defense import vectors
-from peerfl.network.buffers import Buffers, on_host
+from peerfl.network.buffers import LARGE_BYTES, Buffers, on_host
 from peerfl.protocol.modulo import Modulo, step_for
 from tests.cuda.device import gpu
 
@@ -58,3 +58,4 @@ def test_only_what_comes_from_a_gpu_or_goes_to_one_is_pinned():
     assert staged.is_pinned() and staged.equal(message) and on_host(message) is message
     for pinned in (False, True):
         assert Buffers().lend("model", 8, 1, pinned)[0].is_pinned() == pinned
+    assert not Buffers().lend("model", LARGE_BYTES + 1, 1, True)[0].is_pinned()

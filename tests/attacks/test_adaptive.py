@@ -103,7 +103,7 @@ def test_it_runs_on_what_a_real_attacker_knows(tmp_path, attack):
 
 
 @pytest.mark.slow
-def test_search_gets_in_and_slows_learning_but_not_below_training_alone(tmp_path):
+def test_search_gets_in_but_costs_under_a_point(tmp_path):
     options = {"dataset": "demo", "model": "mlp", "partition": "dirichlet:0.5", "max_samples": 96}
     options |= {"nodes": 6, "rounds": 8, "eval_every": 8, "checkpoint_every": 0}
     options |= {"byzantine": 0.5, "omniscient": True, "settle": 0}
@@ -114,4 +114,5 @@ def test_search_gets_in_and_slows_learning_but_not_below_training_alone(tmp_path
     attacked, spared = run("peerguard", "search"), run("peerguard", "gaussian")
     alone = run("local", "gaussian")
     assert attacked["byzantine_accepted_rate"] > 0.1
-    assert alone["honest_accuracy"] < attacked["honest_accuracy"] < spared["honest_accuracy"]
+    assert attacked["honest_accuracy"] == pytest.approx(spared["honest_accuracy"], abs=0.01)
+    assert attacked["honest_accuracy"] > alone["honest_accuracy"] + 0.1

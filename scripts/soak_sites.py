@@ -1,215 +1,147 @@
 """Kills, freezes, cuts off, stops, revokes and adds members at random, beside three healthy ones.
 
+Two of the members are sharded, and now and then all links fail at once.
+
 python -m scripts.soak_sites [--faults 1000]
 """
 
 import json
-import multiprocessing
-import os
 import random
 import signal
 import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.process import BaseProcess
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
-import psutil
-import torch
-from torch import nn
-from torch.utils.data import TensorDataset
 
-from benchmarks.commands import free_addresses
-from peerfl.config.settings import flag
-from peerfl.results.folder import NodeFolder
-from scripts.federation import Federation
-from scripts.relay import LOOPBACK, Relay
 from scripts.soak import Usage, conclude, process_of
+from scripts.soak_network import HEALTHY, SEATS, SHARDED_SEATS, TIMEOUT, Mend, Network
 
-HEALTHY, SEATS = range(3), 8
-TIMEOUT, PACE = 5.0, 0.1
-KINDS = {"kills": 3, "freezes": 3, "cuts": 3, "leaves": 3, "joins": 1}  # and their odds
-FORKS = multiprocessing.get_context("forkserver")  # a start costs no import of torch
-FORKS.set_forkserver_preload(["peerfl.launch.worker", "peerfl.network.sites", "peerfl.cli.display"])
-
-
-def model() -> nn.Module:
-    """It takes several chunks, so that faults fall in mid-message."""
-    module = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 2))
-    module.register_forward_hook(lambda module, *_: time.sleep(PACE * module.training))
-    return module
+ODDS = {"kill": 3, "freeze": 3, "cut": 3, "leave": 3, "replace": 1}
+OUTAGE_EVERY = 50  # faults
+PATIENCE = 12 * TIMEOUT  # for a round, and for the healthy nodes to meet after an outage
 
 
-def data(rank: int, nodes: int) -> tuple[TensorDataset, TensorDataset]:
-    inputs = torch.randn(64, 64, generator=torch.Generator().manual_seed(rank))
-    targets = (inputs[:, 0] > 0).long()
-    return TensorDataset(inputs[:32], targets[:32]), TensorDataset(inputs[32:], targets[32:])
+def is_present(record: dict[str, Any], rank: int) -> bool:
+    return bool(record["neighbours"].get(str(rank), {}).get("verdict", "absent") != "absent")
 
 
-def _node(options: dict[str, object], log: Path) -> None:
-    from peerfl.cli import main
+class Soak:
+    """A seat is struck again once its member exchanges again."""
 
-    with log.open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    main(["node", *(flag(k) if v is True else f"{flag(k)}={v}" for k, v in options.items())])
+    def __init__(self, network: Network, chance: random.Random) -> None:
+        self.network, self._chance = network, chance
+        self.fired, self.sharded = Counter[str](), 0
+        self.usage: dict[int, list[Usage]] = defaultdict(list)
+        self.rounds, self.longest_round, self.longest_recovery = 0, 0.0, 0.0
+        self.outages: set[int] = set()  # rounds, until the healthy nodes met again
+        self._offset, self._moved = 0, time.monotonic()
+        self._mending: dict[int, tuple[float, Mend]] = {}  # by seat
+        self._due = dict.fromkeys(SEATS, 3)  # the round after which each must be seen again
 
+    def run(self, faults: int) -> None:
+        stopped = threading.Event()  # Ctrl-C ends it early, with the results so far
+        signal.signal(signal.SIGINT, lambda *_: stopped.set())
+        while self.fired.total() < faults or self._mending or self._due:
+            self._pass_time()
+            if stopped.is_set() or self.longest_round > PATIENCE:
+                return
+            for seat in set(SEATS) - self._mending.keys() - self._due.keys():
+                if self.fired.total() < faults and self._chance.random() < 0.6:
+                    self._strike(seat)
+                    if (self.fired.total() + 1) % OUTAGE_EVERY == 0 and self.fired.total() < faults:
+                        self._black_out()
 
-class Network:
-    """Each seat holds one member that suffers. Its neighbours are the healthy nodes.
+    def _strike(self, seat: int) -> None:
+        (kind,) = self._chance.choices(list(ODDS), list(ODDS.values()))
+        until = time.monotonic() + self._chance.triangular(0, 1.6, 0) * TIMEOUT
+        self._mending[seat] = until, getattr(self.network, kind)(seat)
+        self.fired[kind] += 1
+        self.sharded += seat in SHARDED_SEATS
 
-    It dials the first two through relays. The third has no address, and dials every other seat.
-    """
+    def _black_out(self) -> None:
+        first, mend = min(self._progress()), self.network.black_out()
+        until = time.monotonic() + self._chance.uniform(0.5, 2) * TIMEOUT
+        self.fired["outage"] += 1
+        while time.monotonic() < until:
+            self._pass_time()
+        mend()
+        furthest, met = max(self._progress()), False
+        while not met and self.longest_recovery <= PATIENCE:
+            met = any(
+                record["round"] > furthest and all(is_present(record, j) for j in HEALTHY[1:])
+                for record in self._pass_time()
+            )
+            self.longest_recovery = max(self.longest_recovery, time.monotonic() - until)
+        self.outages |= set(range(first, self.rounds))
+        click.echo(f"{time.strftime('%X')} {self.fired.total()} faults in {self.rounds} rounds")
 
-    def __init__(self, folder: Path, room: int) -> None:
-        self.folder, self.federation = folder, Federation(folder)
-        edges = (f"{i} {j}\n" for i in HEALTHY for j in range(i + 1, room))
-        (folder / "graph.txt").write_text("".join(edges))
-        addresses = free_addresses(len(HEALTHY) + SEATS)
-        ports = [int(address.rpartition(":")[2]) for address in addresses]
-        self.relays = [[Relay(ports[rank]) for rank in HEALTHY[:2]] for _ in range(SEATS)]
-        self.addresses = [a if seat % 2 else None for seat, a in enumerate(addresses[-SEATS:])]
-        for address in (*addresses[:2], None, *self.addresses):
-            self.federation.add(address)
-        self.ranks = [len(HEALTHY) + seat for seat in range(SEATS)]
-        self.processes: dict[int, BaseProcess] = {}
-        self.publish()
-        for rank in (*HEALTHY, *self.ranks):
-            self.start(rank)
+    def _progress(self) -> list[int]:
+        return [self.network.node(rank).rounds_done() for rank in HEALTHY]
 
-    def publish(self) -> None:
-        rows = self.federation.rows
-        self.federation.save()
-        for seat, relays in enumerate(self.relays):
-            relayed = [rows[j] | {"address": f"{LOOPBACK}:{relays[j].port}"} for j in range(2)]
-            self.federation.save(relayed + rows[2:], f"seat-{seat}.yaml")
+    def _pass_time(self) -> list[dict[str, Any]]:
+        """Mends the faults that are over. Returns the first healthy node's new records."""
+        time.sleep(self._chance.uniform(0.02, 0.2))  # so that faults fall in every phase
+        if self.rounds:
+            self.longest_round = max(self.longest_round, time.monotonic() - self._moved)
+        records = list(self._new_records())
+        for seat, (until, mend) in list(self._mending.items()):
+            if until < time.monotonic():
+                mend()
+                del self._mending[seat]
+                self._due[seat] = self.network.node(0).rounds_done() + 1
+        return records
 
-    def node(self, rank: int) -> NodeFolder:
-        return NodeFolder(self.folder / f"site-{rank}", rank)
-
-    def start(self, rank: int) -> None:
-        out = self.node(rank).path.parent
-        options = self.federation.options(rank) | {"out": out, "threads": 1, "rounds": 10**6}
-        options |= {"model": f"{__file__}:model", "dataset": f"{__file__}:data"}
-        options |= {"rule": "sketchguard"}
-        options |= {"timeout": TIMEOUT, "max_wait": 60, "restarts": 10**6 * (rank in self.ranks)}
-        options |= {"topology": self.folder / "graph.txt", "min_rate": 10, "eval_every": 10**6}
-        if rank in self.ranks:
-            options["members"] = self.folder / f"seat-{self.ranks.index(rank)}.yaml"
-        if (out / "config.yaml").exists():
-            options["resume"] = True
-        self.processes[rank] = FORKS.Process(target=_node, args=(options, out.with_suffix(".log")))
-        self.processes[rank].start()
-
-    def strike(self, kind: str, seat: int, long: float) -> Callable[[], bool]:
-        """Returns what to call until it says that the fault is over."""
-        rank, relays = self.ranks[seat], self.relays[seat]
-        worker, process = process_of(self.node(rank)), self.processes[rank]
-        until = time.monotonic() + long * (kind != "kills")
-        if kind == "kills":
-            worker.kill()
-        elif kind == "freezes":
-            worker.suspend()
-        elif kind == "cuts":
-            for relay in relays:
-                relay.open = False
-                relay.cut()
-        elif kind == "leaves":
-            process.terminate()
-        else:  # a newcomer takes the seat of a member that is revoked
-            self.federation.rows[rank]["revoked"] = True
-            self.ranks[seat] = self.federation.add(self.addresses[seat], save=False)
-            self.publish()
-
-        def heal() -> bool:
-            if time.monotonic() < until:
-                return False
-            if kind in ("leaves", "joins"):
-                process.terminate()
-                process.join()
-                self.start(self.ranks[seat])
-            elif kind == "freezes":
-                worker.resume()
-            for relay in relays:
-                relay.open = True
-            return True
-
-        return heal
-
-
-def disturb(network: Network, faults: int) -> tuple[Counter[str], dict[int, list[Usage]], float]:
-    """A seat is struck again once its member exchanges again. Returns the longest round, too."""
-    chance, fired = random.Random(0), Counter[str]()
-    usage: dict[int, list[Usage]] = defaultdict(list)
-    healing: dict[int, Callable[[], bool]] = {}
-    due = dict.fromkeys(range(SEATS), 3)  # the round in which each seat must be seen again
-    records, offset, moved, longest = 0, 0, time.monotonic(), 0.0
-    stopped = threading.Event()  # Ctrl-C ends it early, with the results so far
-    signal.signal(signal.SIGINT, lambda *_: stopped.set())
-    while (fired.total() < faults or healing or due) and longest < 100 * TIMEOUT:
-        time.sleep(chance.uniform(0.02, 0.2))  # so that faults fall in every phase
-        faults = fired.total() if stopped.is_set() else faults
-        longest = max(longest, time.monotonic() - moved) if records else 0.0
-        for line in network.node(0).lines(offset):
-            record, offset, moved = json.loads(line), offset + len(line), time.monotonic()
-            records, seen = records + 1, record["neighbours"]
-            for seat in [seat for seat in due if records > due[seat]]:
-                if seen.get(str(network.ranks[seat]), {}).get("verdict", "absent") != "absent":
-                    del due[seat]
-            for rank in HEALTHY:
-                each = process_of(network.node(rank))
-                usage[each.pid].append((each.num_threads(), each.num_fds(), each.memory_info().rss))
-        for seat in [seat for seat in healing if healing[seat]()]:
-            del healing[seat]
-            due[seat] = records + 1
-        for seat in set(range(SEATS)) - healing.keys() - due.keys():
-            if fired.total() < faults and chance.random() < 0.6:
-                (kind,) = chance.choices(list(KINDS), list(KINDS.values()))
-                healing[seat] = network.strike(kind, seat, chance.triangular(0, 1.6, 0) * TIMEOUT)
-                fired[kind] += 1
-                if fired.total() % 50 == 0:
-                    click.echo(f"{time.strftime('%X')} {fired.total()} faults in {records} rounds")
-    return fired, usage, longest
+    def _new_records(self) -> Iterator[dict[str, Any]]:
+        for line in self.network.node(0).lines(self._offset):
+            self._offset, self._moved = self._offset + len(line), time.monotonic()
+            record, self.rounds = json.loads(line), self.rounds + 1
+            for seat, round in list(self._due.items()):
+                if self.rounds > round and is_present(record, self.network.ranks[seat]):
+                    del self._due[seat]
+            for each in (process_of(self.network.node(rank)) for rank in HEALTHY):
+                usage = each.num_threads(), each.num_fds(), each.memory_info().rss
+                self.usage[each.pid].append(usage)
+            yield record
 
 
 @click.command()
 @click.option("--faults", default=1000, show_default=True)
 def main(faults: int) -> None:
-    network = Network(Path(tempfile.mkdtemp(prefix="peerfl-soak-")), room=30 + faults // 5)
-    click.echo(f"The runs are kept in {network.folder}")
+    chance, folder = random.Random(0), Path(tempfile.mkdtemp(prefix="peerfl-soak-"))
+    soak = Soak(network := Network(folder, 30 + faults // 5, chance), chance)
+    click.echo(f"The runs are kept in {folder}")
     try:
-        fired, usage, longest = disturb(network, faults)
-        records = {rank: list(network.node(rank).records()) for rank in HEALTHY}
+        soak.run(faults)
+        exchanges = [
+            (record["round"], is_present(record, j))
+            for rank in HEALTHY
+            for record in network.node(rank).records()
+            for j in HEALTHY
+            if j != rank and record["round"] not in soak.outages
+        ]
     finally:
-        for process in network.processes.values():
-            with suppress(psutil.Error):
-                for child in psutil.Process(process.pid).children() if process.is_alive() else ():
-                    child.resume()
-            process.terminate()
-    others = len(HEALTHY) - 1
-    verdicts = Counter(
-        record["neighbours"][str(j)]["verdict"] != "absent"
-        for rank in HEALTHY
-        for record in records[rank]
-        for j in HEALTHY
-        if j != rank and not record["skipped"]
-    )
-    expected = others * sum(map(len, records.values()))
-    crashes = sum("Traceback" in log.read_text() for log in network.folder.glob("*.log"))
+        network.close()
+    lost = [round for round, happened in exchanges if not happened]
+    crashes = sum("Traceback" in log.read_text() for log in folder.glob("*.log"))
+    kinds = ", ".join(f"{kind} {count}" for kind, count in sorted(soak.fired.items()))
     checks = {
-        ", ".join(f"{fired[kind]} {kind}" for kind in KINDS): fired.total() == faults,
-        f"{len(usage)} processes served the healthy ranks": len(usage) == len(HEALTHY),
+        f"{kinds}; {soak.sharded} at sharded sites": soak.fired.total() == faults,
+        f"{len(soak.usage)} processes served the healthy ranks": len(soak.usage) == len(HEALTHY),
         f"{crashes} logs hold a traceback": not crashes,
-        f"{len(records[0])} rounds, the longest of {longest:.1f} s": longest < 60,
-        f"{verdicts[True]} of {expected} exchanges between healthy nodes": (
-            verdicts[True] == expected
+        f"{soak.rounds} rounds, the longest of {soak.longest_round:.1f} s": (
+            soak.longest_round <= PATIENCE
         ),
+        f"the healthy nodes met at most {soak.longest_recovery:.1f} s after an outage": (
+            soak.longest_recovery <= PATIENCE
+        ),
+        f"{len(lost)} of their {len(exchanges)} other exchanges lost {sorted({*lost})}": not lost,
     }
-    conclude(checks, usage)
+    conclude(checks, soak.usage)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The training process of one real node."""
 
+import gc
 import logging
 import os
 from functools import partial
@@ -63,6 +64,9 @@ def _be_node(
     if speaks:
         announce(config, len(replica.parameters), folder)
     store = NodeStore(config, folder, durable=True)
+    # A full collection walks all of torch, and stops the heartbeats while it does.
+    gc.collect()
+    gc.freeze()
     # Linked before the data loads, so that the neighbours know a slow start from a death.
     transport, topology = connect(config, endpoint, replica, folder, store.has_no_round_left())
     try:

@@ -192,6 +192,13 @@ def test_a_node_that_hangs_alone_on_its_host_is_ended_and_reported(bench):
     assert summary(bench.out)["lost_nodes"] == [0]
 
 
+def test_no_garbage_collection_walks_all_of_torch_while_heartbeats_are_due(bench):
+    bench.plan(1, rounds=1, model=f"{SCRIPTED}:Counting")
+    bench.start()
+    assert bench.finish() == {0: 0}, bench.log(0)
+    assert int((bench.folder / "objects").read_text()) < 20_000  # torch has ten times that
+
+
 def test_a_round_longer_than_every_limit_is_no_hang_while_batches_pass(bench):
     bench.plan(1, rounds=1, timeout=1.5, max_wait=1.5, batch_size=2)
     bench.schedule(pace=0.3)

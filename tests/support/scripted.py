@@ -1,5 +1,6 @@
 """A quick task for real nodes, with faults that fire at a given rank, round and phase."""
 
+import gc
 import json
 import logging
 import os
@@ -88,6 +89,18 @@ class Model(nn.Linear):
 
 def model():
     return Model(8, 2)
+
+
+class Counting(Model):
+    """Notes how many objects a full garbage collection would have to walk."""
+
+    def __init__(self):
+        super().__init__(8, 2)
+        gc.unfreeze()  # as in a process that the harness has not forked
+
+    def forward(self, inputs):
+        Path(os.environ["MARKERS"], "objects").write_text(str(len(gc.get_objects())))
+        return super().forward(inputs)
 
 
 def wider():

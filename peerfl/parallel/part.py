@@ -56,6 +56,7 @@ class Part:
         state = self.state()
         for place in places:
             tensors.overwrite(state[place], self.host.get(place))
+        tensors.trim_heap()
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

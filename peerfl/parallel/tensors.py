@@ -1,5 +1,6 @@
 """Moves a model between a site's devices and its first process's host, a tensor at a time."""
 
+import ctypes
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -43,6 +44,12 @@ def overwrite(tensor: Tensor, value: Tensor | None) -> None:
         sent.copy_(value.detach())
     dist.broadcast(sent.view(-1).view(torch.uint8), 0)
     local(tensor).copy_(local(sharded_like(tensor, sent)))
+
+
+def trim_heap() -> None:
+    """glibc keeps the memory of the tensors that passed, and it would add to training's peak."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def ddp_groups(model: nn.Module) -> list[Any]:

@@ -93,7 +93,8 @@ def _run_with_restarts(
             return True
         if status in (None, _REVOKED) or not restarts_left:
             break
-        log.warning(f"node {endpoint.rank}: restarting from its last checkpoint")
+        cause = read_failure(folder).message  # of which no other trace stays
+        log.warning(f"node {endpoint.rank}: restarting from its last checkpoint, after: {cause}")
         folder.error.unlink(missing_ok=True)
         config = config.replace(resume=True)
     return False

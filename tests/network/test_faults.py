@@ -192,6 +192,14 @@ def test_a_node_that_hangs_alone_on_its_host_is_ended_and_reported(bench):
     assert summary(bench.out)["lost_nodes"] == [0]
 
 
+def test_a_restart_says_what_ended_the_node(bench):
+    bench.plan(1, rounds=3, restarts=1)
+    bench.schedule(fault(0, 1, "train", "raise"))
+    bench.start()
+    assert bench.finish() == {0: 0}
+    assert "ZeroDivisionError" in bench.log(0)
+
+
 def test_no_garbage_collection_walks_all_of_torch_while_heartbeats_are_due(bench):
     bench.plan(1, rounds=1, model=f"{SCRIPTED}:Counting")
     bench.start()

@@ -70,8 +70,9 @@ class Sites(Mesh):
             waited = time.monotonic() - began
             steps = [self.channel.finding(j).step for j in contacts]
             # A certificate may be listed in a moment, but settings will not change.
-            final = all(step in ("setting", "expelled") for step in steps)
-            if set(steps) & set(REFUSALS) and (final or waited > self.config.timeout):
+            fitting = set(contacts) - set(self.channel.misfits)
+            final = all(self.channel.finding(j).step == "expelled" for j in fitting)
+            if final or (set(steps) & set(REFUSALS) and waited > self.config.timeout):
                 kind = Revoked if set(steps) == {"expelled"} else InputError
                 self._fail(kind, "no neighbour lets this node in")
             if waited > self.config.max_wait:

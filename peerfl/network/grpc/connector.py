@@ -46,6 +46,7 @@ class GrpcChannel:
     def __init__(self, config: Config, handshake: Handshake) -> None:
         self.config, self.handshake, self.member_list = config, handshake, handshake.member_list
         self._findings: dict[int, Finding] = {}
+        self.misfits: dict[int, Finding] = {}  # kept, since such a neighbour soon ends
         self.faults: dict[int, list[str]] = {}  # the last few of each neighbour
         self.goodbye = Goodbye.LEAVING  # what `stop` says
         self._links: dict[int, StreamLink] = {}
@@ -98,7 +99,8 @@ class GrpcChannel:
         return str(self.member_list.members[rank])
 
     def diagnosis(self) -> str:
-        return " ".join(f"{self.name(j)}: {self.finding(j).why}." for j in self.known()[:8])
+        findings = {j: self.misfits.get(j, self.finding(j)) for j in self.known()[:8]}
+        return " ".join(f"{self.name(j)}: {finding.why}." for j, finding in findings.items())
 
     def stop(self) -> None:
         with self._lock:
@@ -207,6 +209,7 @@ class GrpcChannel:
         with self._lock:
             self._retire(peer)
             self._ever_linked.add(peer)
+            self.misfits.pop(peer, None)
             self._links[peer], self._findings[peer] = link, LINKED
             if self._stopping.is_set():
                 link.end(self.goodbye)
@@ -258,11 +261,13 @@ class GrpcChannel:
         if finding.step in ("certificate", "setting", "expelled"):
             self._warn(peer, f"no link to {entry}: {finding.why}")
         with self._lock:
-            # That nothing answers is no news of one that said goodbye, or ended as it did not fit.
-            gone = self.finding(peer).step in ("left", "finished", "setting")
+            # That nothing answers is no news of one that said goodbye.
+            gone = self.finding(peer).step in ("left", "finished")
             if (peer in self._links and not entry.revoked) or (gone and finding.step in UNREACHED):
                 return
             self._findings[peer] = finding
+            if finding.step == "setting":
+                self.misfits[peer] = finding
         if finding.step in ("fault", "left"):
             self._warn(peer, f"{entry}: {finding.why}")
         # An unlisted certificate may be listed in a moment, and a broken link may be made again.

@@ -44,14 +44,14 @@ class Verbs(click.Group):
         try:
             with on_stop(signal.default_int_handler), plugins.hiding_arguments("peerfl"):
                 return super().invoke(ctx)
-        except PeerflError as error:
-            click.echo(f"Error: {error}", err=True)
-            ctx.exit(error.exit_status)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except (Exception, KeyboardInterrupt) as error:
             if is_interrupt(error):
                 ctx.exit(INTERRUPTED)
+            if isinstance(error, PeerflError):
+                click.echo(f"Error: {error}", err=True)
+                ctx.exit(error.exit_status)
             click.echo(describe_bug(), err=True)
             ctx.exit(PeerflError.exit_status)
 

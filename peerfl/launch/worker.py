@@ -26,7 +26,7 @@ from peerfl.results.entry import store_resumed_settings
 from peerfl.results.failures import record_failure
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
-from peerfl.support import heartbeat, plugins
+from peerfl.support import heartbeat, plugins, signals
 
 log = logging.getLogger("peerfl")
 
@@ -77,8 +77,8 @@ def _be_node(
         job.keep_schema(folder.path.parent)
         with plugins.blame_users_frames("your code"):
             live(node, transport)
-    except KeyboardInterrupt:
-        if config.members:
+    except BaseException as error:
+        if config.members and signals.is_interrupt(error):
             transport.close(linger=False)  # which says goodbye
         raise
     compare_alone([node], job, job.model, _is_stopping)

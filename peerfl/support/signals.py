@@ -37,7 +37,8 @@ def was_interrupted() -> bool:
 
 def is_interrupt(error: BaseException) -> bool:
     """One that falls in the import of a compiled module comes as the cause of an ImportError."""
-    return any(isinstance(each, KeyboardInterrupt) for each in (error, error.__cause__))
+    cause = error.__cause__
+    return isinstance(error, KeyboardInterrupt) or (cause is not None and is_interrupt(cause))
 
 
 @contextmanager

@@ -142,10 +142,7 @@ def test_a_bad_peer_is_refused_with_its_line(folder, second):
         read_peers(folder / "list")
 
 
-def test_ctrl_c_in_the_import_of_a_compiled_module_is_no_bug(monkeypatch):
-    def load(*arguments):
-        raise ImportError("initialization failed") from KeyboardInterrupt()
-
-    monkeypatch.setattr("peerfl.network.keys.make_directory", load)
-    result = CliRunner().invoke(main, ["keygen", "--name=alpha"])
-    assert (result.exit_code, result.output) == (130, "")
+def test_ctrl_c_in_the_import_of_a_compiled_module_is_nobodys_mistake(folder):
+    (folder / "compiled.py").write_text("raise ImportError('failed') from KeyboardInterrupt()")
+    result = CliRunner().invoke(main, ["simulate", "--model=compiled.py:model"])
+    assert result.exit_code == 130 and "failed" not in result.output

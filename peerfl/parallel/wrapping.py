@@ -51,9 +51,13 @@ def sharded(model: nn.Module, device: torch.device) -> nn.Module:
 
 def _without_views(block: nn.Module, inputs: Any, outputs: Any) -> Any:
     """FSDP2 loses its hook on a view that the next layer changes in place."""
-    if not any(isinstance(each, Tensor) and each._is_view() for each in tree_leaves(outputs)):
+    if not any(map(_is_trained_view, tree_leaves(outputs))):
         return outputs
-    return tree_map_only(Tensor, lambda each: each.clone() if each._is_view() else each, outputs)
+    return tree_map_only(_is_trained_view, Tensor.clone, outputs)
+
+
+def _is_trained_view(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value._is_view()
 
 
 def _require_same(group: Any, number: int, *call: Any) -> None:

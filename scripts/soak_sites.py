@@ -12,18 +12,28 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from datetime import datetime
+from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
+import psutil
 
 from scripts.soak import Usage, conclude, process_of
 from scripts.soak_network import HEALTHY, SEATS, SHARDED_SEATS, TIMEOUT, Mend, Network
 
 ODDS = {"kill": 3, "freeze": 3, "cut": 3, "leave": 3, "replace": 1}
 OUTAGE_EVERY = 50  # faults
-PATIENCE = 12 * TIMEOUT  # for a round, and for the healthy nodes to meet after an outage
+SHORT, LONG = TIMEOUT / 2, 2 * TIMEOUT  # outages, in turn; a short one must cost nothing
+RECOVERY = 4 * TIMEOUT  # for the healthy nodes to meet after a long one
+PATIENCE = 24 * TIMEOUT  # for a round, and for a member to come back
+
+
+class Outage(NamedTuple):
+    first: int  # the rounds under way when it began and ended
+    last: int
+    ended: float
 
 
 def is_present(record: dict[str, Any], rank: int) -> bool:
@@ -37,24 +47,26 @@ class Soak:
         self.network, self._chance = network, chance
         self.fired, self.sharded = Counter[str](), 0
         self.usage: dict[int, list[Usage]] = defaultdict(list)
-        self.rounds, self.longest_round, self.longest_recovery = 0, 0.0, 0.0
-        self.outages: set[int] = set()  # rounds, until the healthy nodes met again
-        self._offset, self._moved = 0, time.monotonic()
+        self.rounds, self.longest_round, self.longest_return = 0, 0.0, 0.0
+        self.outages: list[Outage] = []  # the long ones
+        self.dead: set[int] = set()  # healthy nodes
+        self._offset, self._moved, self._lengths = 0, time.monotonic(), cycle((LONG, SHORT))
         self._mending: dict[int, tuple[float, Mend]] = {}  # by seat
-        self._due = dict.fromkeys(SEATS, 3)  # the round after which each must be seen again
+        # The round after which each must be seen again, and since when.
+        self._due = dict.fromkeys(SEATS, (3, time.monotonic()))
 
     def run(self, faults: int) -> None:
         stopped = threading.Event()  # Ctrl-C ends it early, with the results so far
         signal.signal(signal.SIGINT, lambda *_: stopped.set())
         while self.fired.total() < faults or self._mending or self._due:
             self._pass_time()
-            if stopped.is_set() or self.longest_round > PATIENCE:
+            is_stuck = max(self.longest_round, self.longest_return) > PATIENCE
+            if stopped.is_set() or self.dead or is_stuck:
                 return
             for seat in set(SEATS) - self._mending.keys() - self._due.keys():
                 if self.fired.total() < faults and self._chance.random() < 0.6:
-                    self._strike(seat)
-                    if (self.fired.total() + 1) % OUTAGE_EVERY == 0 and self.fired.total() < faults:
-                        self._black_out()
+                    is_due = self.fired.total() % OUTAGE_EVERY == OUTAGE_EVERY // 2
+                    self._black_out() if is_due else self._strike(seat)
 
     def _strike(self, seat: int) -> None:
         (kind,) = self._chance.choices(list(ODDS), list(ODDS.values()))
@@ -64,49 +76,64 @@ class Soak:
         self.sharded += seat in SHARDED_SEATS
 
     def _black_out(self) -> None:
-        first, mend = min(self._progress()), self.network.black_out()
-        until = time.monotonic() + self._chance.uniform(0.5, 2) * TIMEOUT
-        self.fired["outage"] += 1
-        while time.monotonic() < until:
-            self._pass_time()
-        mend()
-        furthest, met = max(self._progress()), False
-        while not met and self.longest_recovery <= PATIENCE:
-            met = any(
-                record["round"] > furthest and all(is_present(record, j) for j in HEALTHY[1:])
-                for record in self._pass_time()
-            )
-            self.longest_recovery = max(self.longest_recovery, time.monotonic() - until)
-        self.outages |= set(range(first, self.rounds))
         click.echo(f"{time.strftime('%X')} {self.fired.total()} faults in {self.rounds} rounds")
+        first, mend = min(self._progress()), self.network.black_out()
+        time.sleep(length := next(self._lengths))
+        mend()
+        self.fired["outage"] += 1
+        if length == LONG:
+            self.outages.append(Outage(first, max(self._progress()), time.time()))
 
     def _progress(self) -> list[int]:
         return [self.network.node(rank).rounds_done() for rank in HEALTHY]
 
-    def _pass_time(self) -> list[dict[str, Any]]:
-        """Mends the faults that are over. Returns the first healthy node's new records."""
+    def _pass_time(self) -> None:
+        """Follows the first healthy node's records, and mends the faults that are over."""
         time.sleep(self._chance.uniform(0.02, 0.2))  # so that faults fall in every phase
-        if self.rounds:
-            self.longest_round = max(self.longest_round, time.monotonic() - self._moved)
-        records = list(self._new_records())
-        for seat, (until, mend) in list(self._mending.items()):
-            if until < time.monotonic():
-                mend()
-                del self._mending[seat]
-                self._due[seat] = self.network.node(0).rounds_done() + 1
-        return records
-
-    def _new_records(self) -> Iterator[dict[str, Any]]:
         for line in self.network.node(0).lines(self._offset):
             self._offset, self._moved = self._offset + len(line), time.monotonic()
-            record, self.rounds = json.loads(line), self.rounds + 1
-            for seat, round in list(self._due.items()):
-                if self.rounds > round and is_present(record, self.network.ranks[seat]):
-                    del self._due[seat]
-            for each in (process_of(self.network.node(rank)) for rank in HEALTHY):
+            self._note(json.loads(line))
+        now = time.monotonic()
+        self.longest_round = max(self.longest_round, now - self._moved if self.rounds else 0)
+        self.longest_return = max([self.longest_return, *(now - t for _, t in self._due.values())])
+        for seat, (until, mend) in list(self._mending.items()):
+            if until < now:
+                mend()
+                del self._mending[seat]
+                self._due[seat] = self.network.node(0).rounds_done() + 1, now
+
+    def _note(self, record: dict[str, Any]) -> None:
+        self.rounds += 1
+        for seat, (round, _) in list(self._due.items()):
+            if self.rounds > round and is_present(record, self.network.ranks[seat]):
+                del self._due[seat]
+        for rank in HEALTHY:
+            try:
+                each = process_of(self.network.node(rank))
                 usage = each.num_threads(), each.num_fds(), each.memory_info().rss
-                self.usage[each.pid].append(usage)
-            yield record
+                self.usage[rank].append(usage)
+            except (OSError, psutil.Error):
+                self.dead.add(rank)
+
+
+def check_exchanges(network: Network, outages: list[Outage]) -> dict[str, bool]:
+    """Between the healthy nodes, which may lose some only from a long outage until they meet."""
+    rounds = list(zip(*(network.node(rank).records() for rank in HEALTHY), strict=False))
+    pairs = [(i, j) for i in HEALTHY for j in HEALTHY if i != j]
+    lost = [sum(not is_present(records[i], j) for i, j in pairs) for records in rounds]
+    excused, recovery = set[int](), 0.0
+    for first, last, ended in outages:
+        met = next((r for r in range(last, len(lost)) if not lost[r]), len(lost) - 1)
+        excused |= set(range(first, met))
+        when = datetime.fromisoformat(rounds[met][0]["chain"]["time"]).timestamp()
+        recovery = max(recovery, when - ended)
+    due = [round for round in range(len(rounds)) if round not in excused]
+    failed = [round for round in due if lost[round]]
+    return {
+        f"the healthy nodes met within {recovery:.1f} s of {len(outages)} long outages, which "
+        f"cost them {sum(lost[r] for r in excused)} exchanges": recovery <= RECOVERY,
+        f"of their {len(pairs) * len(due)} others, they lost some in rounds {failed}": not failed,
+    }
 
 
 @click.command()
@@ -117,31 +144,20 @@ def main(faults: int) -> None:
     click.echo(f"The runs are kept in {folder}")
     try:
         soak.run(faults)
-        exchanges = [
-            (record["round"], is_present(record, j))
-            for rank in HEALTHY
-            for record in network.node(rank).records()
-            for j in HEALTHY
-            if j != rank and record["round"] not in soak.outages
-        ]
+        exchanges = check_exchanges(network, soak.outages)
     finally:
         network.close()
-    lost = [round for round, happened in exchanges if not happened]
     crashes = sum("Traceback" in log.read_text() for log in folder.glob("*.log"))
     kinds = ", ".join(f"{kind} {count}" for kind, count in sorted(soak.fired.items()))
+    longest, back = soak.longest_round, soak.longest_return
     checks = {
         f"{kinds}; {soak.sharded} at sharded sites": soak.fired.total() == faults,
-        f"{len(soak.usage)} processes served the healthy ranks": len(soak.usage) == len(HEALTHY),
+        f"{len(soak.dead)} healthy nodes died": not soak.dead,
         f"{crashes} logs hold a traceback": not crashes,
-        f"{soak.rounds} rounds, the longest of {soak.longest_round:.1f} s": (
-            soak.longest_round <= PATIENCE
-        ),
-        f"the healthy nodes met at most {soak.longest_recovery:.1f} s after an outage": (
-            soak.longest_recovery <= PATIENCE
-        ),
-        f"{len(lost)} of their {len(exchanges)} other exchanges lost {sorted({*lost})}": not lost,
+        f"{soak.rounds} rounds, the longest of {longest:.1f} s": longest <= PATIENCE / 2,
+        f"every member was back within {back:.1f} s": back <= PATIENCE,
     }
-    conclude(checks, soak.usage)
+    conclude(checks | exchanges, soak.usage)
 
 
 if __name__ == "__main__":

@@ -93,14 +93,19 @@ class Network:
     def freeze(self, seat: int) -> Mend:
         (worker := self._worker(seat)).suspend()
         # A site of several processes ends one that stays frozen.
-        return lambda: worker.is_running() and worker.resume()
+        return lambda: worker.resume() if worker.is_running() else None
 
     def cut(self, seat: int) -> Mend:
         """Resets its links to the first two healthy nodes, and drops its calls to them."""
         for relay in self._own_relays[seat]:
             relay.open = False
             relay.cut()
-        return lambda: [setattr(relay, "open", True) for relay in self._own_relays[seat]]
+
+        def mend() -> None:
+            for relay in self._own_relays[seat]:
+                relay.open = True
+
+        return mend
 
     def leave(self, seat: int) -> Mend:
         (process := self._processes[self.ranks[seat]]).terminate()
@@ -118,7 +123,12 @@ class Network:
         """No link carries anything, not even those between the healthy nodes."""
         for relay in self._relays:
             relay.flowing.clear()
-        return lambda: [relay.flowing.set() for relay in self._relays]
+
+        def mend() -> None:
+            for relay in self._relays:
+                relay.flowing.set()
+
+        return mend
 
     def _worker(self, seat: int) -> psutil.Process:
         """Any of the processes that train."""

@@ -63,7 +63,8 @@ def enter(config: Config, folder: NodeFolder) -> Iterator[bool]:
         with _alone_in(out):
             if is_held(out / RUN_LOCK):
                 raise InputError(still_going(out))
-            begun = _joins_others(config, folder)
+            # Others may still be ending the run that we extend, so that is checked once linked.
+            begun = not (config.resume and folder.finished) and _joins_others(config, folder)
             guest = begun and not folder.path.exists()
             notes = _notes(folder)
             held.enter_context(folder.claim(config.resume))

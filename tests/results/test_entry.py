@@ -1,0 +1,32 @@
+"""Nodes that share a folder, and do not all start or end at once."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from peerfl.config import Config, settings
+from peerfl.errors import InputError
+from peerfl.results.entry import enter, store_resumed_settings
+from peerfl.results.folder import NodeFolder
+
+
+def finish(folder):
+    folder.model.touch()
+    (folder.path / "checkpoint-2.safetensors").touch()
+
+
+def test_an_extension_may_begin_while_another_node_is_still_ending_the_run(tmp_path):
+    config = Config(nodes=2, rounds=2, out=tmp_path)
+    longer = config.replace(rounds=3, resume=True)
+    quick, slow = (NodeFolder(tmp_path, rank) for rank in range(2))
+    with ExitStack() as ending:
+        ending.enter_context(enter(config, slow))
+        with enter(config, quick):
+            finish(quick)
+        with enter(longer, quick):
+            with pytest.raises(InputError, match="has --rounds 2, not 3"):
+                store_resumed_settings(longer, quick)  # the other's folder is still in use
+            finish(slow)
+            ending.close()
+            store_resumed_settings(longer, quick)
+    assert settings.load(tmp_path).rounds == 3

@@ -135,11 +135,13 @@ def test_what_a_peer_cannot_do_is_refused(bench, options, message):
 
 
 def test_the_resnet_stands_an_attacker_through_the_model_option(bench):
-    bench.plan(4, **RESNET, **THREAT, rule=peerfl.Config(**RESNET).rule)
+    bench.plan(4, **RESNET, **THREAT, eval_every=99, rule=peerfl.Config(**RESNET).rule)
     bench.start()
     assert set(bench.finish().values()) == {0}
     # A simulation gives what real nodes would, as test_run.py shows.
-    calm = peerfl.simulate(**RESNET, nodes=4, threads=1, out=bench.folder / "calm").summary
+    calm = peerfl.simulate(
+        **RESNET, nodes=4, threads=1, eval_every=99, out=bench.folder / "calm"
+    ).summary
     assert calm["honest_accuracy"] > 0.8
     assert summary(bench.out)["honest_accuracy"] == pytest.approx(calm["honest_accuracy"], abs=0.02)
 

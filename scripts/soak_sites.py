@@ -105,8 +105,11 @@ class Soak:
     def _note(self, record: dict[str, Any]) -> None:
         self.rounds += 1
         for seat, (round, _) in list(self._due.items()):
-            if self.rounds > round and is_present(record, self.network.ranks[seat]):
+            rank = self.network.ranks[seat]
+            if self.rounds > round and is_present(record, rank):
                 del self._due[seat]
+            elif self.network.node(rank).rounds_done() >= self.rounds:
+                self._due[seat] = round, time.monotonic()  # it ran ahead alone, and waits for us
         for rank in HEALTHY:
             try:
                 each = process_of(self.network.node(rank))
@@ -132,7 +135,7 @@ def check_exchanges(network: Network, outages: list[Outage]) -> dict[str, bool]:
     return {
         f"the healthy nodes met within {recovery:.1f} s of {len(outages)} long outages, which "
         f"cost them {sum(lost[r] for r in excused)} exchanges": recovery <= RECOVERY,
-        f"of their {len(pairs) * len(due)} others, they lost some in rounds {failed}": not failed,
+        f"{len(pairs) * len(due)} others, with losses in rounds: {failed or 'none'}": not failed,
     }
 
 

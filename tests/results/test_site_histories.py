@@ -91,7 +91,7 @@ class Sites:
         self.finish()
 
     def one_is_left_alone(self):
-        self.schedule(fault(1, self.rounds, "mix", "kill"))
+        self.schedule(fault(1, self.rounds + 1, "mix", "kill"))  # so one round is surely shared
         self.rounds += 4
         for rank in (0, 1):
             self.start(rank, timeout=3)

@@ -28,7 +28,7 @@ def _report(results, loop, rank, options):
 def together(bench, loop, nodes, **options):
     """Runs a loop in a process for each rank, and returns what each returned or raised."""
     bench.plan(nodes)
-    results = FORKS.Queue()
+    results = bench.queue()
     for rank in range(nodes):
         place = {"peers": bench.options["peers"], "rank": rank}
         arguments = (results, loop, rank, options | place)

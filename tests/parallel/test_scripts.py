@@ -35,7 +35,7 @@ def _in_site(place, options):
 
 def start_sites(bench, loop, sizes, **options):
     bench.plan(len(sizes))
-    results, ports = FORKS.Queue(), [free_port() for _ in sizes]
+    results, ports = bench.queue(), [free_port() for _ in sizes]
     places = [(rank, index) for rank, size in enumerate(sizes) for index in range(size)]
     for rank, index in places:
         own = {"peers": bench.options["peers"], "rank": rank, "loop": loop}
@@ -126,8 +126,9 @@ def _hang(rank, index, size, options):
 
 
 def test_a_process_that_hangs_ends_its_site_whichever_group_ddp_uses(bench):
-    start_sites(bench, _hang, [2], max_wait=1)
+    start_sites(bench, _hang, [2], max_wait=1, out=bench.out)
     assert set(bench.finish().values()) == {1}
+    assert "kept the others waiting" in (bench.out / "node-0/error.json").read_text()
 
 
 def _refused(rank, index, size, options):

@@ -139,7 +139,12 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.out = folder, folder / "out"
         self.environment = {"MARKERS": str(folder), "OMP_NUM_THREADS": "1"}
-        self.faults, self.nodes = [], {}
+        self.faults, self.nodes, self._queues = [], {}, []
+
+    def queue(self):
+        """Kept with the bench: once collected, it is gone for a process that is still starting."""
+        self._queues.append(FORKS.Queue())
+        return self._queues[-1]
 
     def schedule(self, *faults, pace=0):
         self.faults = faults

@@ -70,6 +70,8 @@ Refuse = Callable[[int, str], None]
 class Channel(Protocol):
     """Keeps a link open to every contact."""
 
+    is_remote: bool  # whether a failure of the network could cut its links
+
     def start(self, serve: Serve, refuse: Refuse) -> None:
         """`serve(rank, link)` runs in the link's own thread, for as long as the link lasts.
 

@@ -23,6 +23,7 @@ from peerfl.network.presence import (
     EXCHANGING,
     MEETING,
     WORKING,
+    Outage,
     Presence,
     heartbeat_interval,
     left_behind,
@@ -45,6 +46,7 @@ class Mesh:
         # A member that is added later is waited for only once it has come.
         self._presence: dict[int, Presence] = defaultdict(lambda: Presence(config, refusal=NEW))
         self._presence.update({j: Presence(config) for j in contacts})
+        self._outage = Outage(config)
         self._moved: dict[int, int] = {}  # by each link, at the last tick
         self._links: dict[int, Link] = {}
         self._stage = self._first_round = 0
@@ -263,21 +265,27 @@ class Mesh:
     def _tick(self, seconds: float) -> None:
         if self._awaited:
             heartbeat.beat()
+        hoped_for = sorted(j for j in self._awaited if not self._presence[j].given_up)
         for peer, presence in self._presence.items():
             awaited, link = peer in self._awaited, self._links.get(peer)
-            was_given_up = presence.given_up
             # Until our first exchange, a neighbour that has not started has cost us nothing.
             if link or self._expecting:
                 presence.tick(seconds, awaited)
             if link:
                 before, self._moved[peer] = self._moved[peer], link.moved
                 presence.count(seconds, self._moved[peer] - before, link.streaming)
-            if awaited and presence.given_up and not was_given_up:
-                name = self.channel.name(peer)
-                state = "silent" if presence.silent else "too slow"
-                log.warning(f"node {self.rank}: {name} is {state}; going on without it")
             stalls = awaited and presence.overdue and self._met.get(peer) is link
             if link and presence.trickling:
                 link.close(f"fell below --min-rate {self.config.min_rate:g} kB/s in mid-message")
             elif link and (presence.silent or stalls):
                 link.close()
+        everyone = self._presence.values()
+        if self.channel.is_remote and self._ever_linked and self._outage.tick(seconds, everyone):
+            self._warn(f"all links are down; waiting up to --max-wait {self.config.max_wait:g} s")
+        for peer in hoped_for:
+            if (presence := self._presence[peer]).given_up:
+                state = "silent" if presence.silent else "too slow"
+                self._warn(f"{self.channel.name(peer)} is {state}; going on without it")
+
+    def _warn(self, message: str) -> None:
+        log.warning(f"node {self.rank}: {message}")

@@ -8,6 +8,8 @@ Where the channel shows a message's progress, each byte earns the time that it w
 `--min-rate`. So a slow link is waited for, and a trickle is not.
 """
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from peerfl.config import Config
@@ -35,6 +37,7 @@ class Presence:
     config: Config
     stage: int = 0  # as it claims
     refusal: str | None = None
+    excused: bool = False  # for its silence, by an outage
     _blocked: bool = False
     _furthest: int = 0
     _silence: float = 0.0
@@ -76,10 +79,31 @@ class Presence:
 
     @property
     def given_up(self) -> bool:
-        return self.silent or self.overdue or self.refusal is not None
+        return (self.silent and not self.excused) or self.overdue or self.refusal is not None
 
     def has_left(self, round: int) -> bool:
         return self.stage > stage_of(round, EXCHANGING)
+
+
+@dataclass
+class Outage:
+    """When every neighbour is silent, the network is likelier to have failed than all of them.
+
+    They then count as slow, not dead, so that the rounds are not spent alone. Once one is heard,
+    the others have another timeout in which to come back.
+    """
+
+    config: Config
+    _ago: float = math.inf
+
+    def tick(self, seconds: float, everyone: Collection[Presence]) -> bool:
+        """Returns whether an outage has just begun."""
+        is_total = all(each.silent or each.refusal for each in everyone)
+        begins = is_total and self._ago > 0
+        self._ago = 0 if is_total else self._ago + seconds
+        for each in everyone:
+            each.excused = self._ago <= self.config.timeout
+        return begins and not all(each.given_up for each in everyone)
 
 
 def left_behind(round: int, neighbours: list[Presence], contacts: list[Presence]) -> bool:

@@ -5,7 +5,6 @@ first neighbour, saying goodbye, and keeping `links.json` for `peerfl status`.
 """
 
 import json
-import logging
 import threading
 import time
 from collections import Counter
@@ -25,7 +24,6 @@ from peerfl.results.signing import Identity
 from peerfl.support import heartbeat
 from peerfl.support.files import write_atomically
 
-log = logging.getLogger("peerfl")
 POLL_SECONDS = 0.5
 GATHER_SECONDS = 3.0  # after the first link, for the others that are up to form
 LOOKAHEAD = 50  # rounds
@@ -81,7 +79,7 @@ class Sites(Mesh):
                 return
             if waited > GATHER_SECONDS and not told:
                 told = True
-                self._tell(f"waiting for a first neighbour. {self.diagnosis()}")
+                self._warn(f"waiting for a first neighbour. {self.diagnosis()}")
             time.sleep(0.02)
 
         deadline = time.monotonic() + min(GATHER_SECONDS, self.config.timeout)
@@ -130,7 +128,7 @@ class Sites(Mesh):
             self._late[j] = self._late[j] + 1 if delay > max(worked, SLOW_SECONDS) else 0
             if self._late[j] >= SLOW_ROUNDS and j not in self._slow:
                 self._slow.add(j)
-                self._tell(
+                self._warn(
                     f"{self.channel.name(j)} is slow and sets our pace: we worked {worked:.1f} s, "
                     f"then waited {delay:.1f} s for it. With --round-seconds at every site, "
                     "all train for the same time"
@@ -169,9 +167,6 @@ class Sites(Mesh):
         self._follower.join()
         self._write_links()
 
-    def _tell(self, message: str) -> None:
-        log.warning(f"node {self.rank}: {message}")
-
     def _keep_following(self) -> None:
         """Also within a round, so that a newcomer need not wait at the door for its end."""
         while not self._closing.wait(POLL_SECONDS):
@@ -180,7 +175,7 @@ class Sites(Mesh):
 
     def _follow(self) -> None:
         with self._following:
-            if self.member_list.refresh(self._tell):
+            if self.member_list.refresh(self._warn):
                 self.channel.follow_members()
 
     def _write_links(self) -> None:

@@ -109,6 +109,48 @@ def test_a_thawed_node_is_mixed_in_again(network, nodes):
     assert any(record["skipped"] for record in network.records(1)) == (nodes > 2)
 
 
+def mend(network, rank, at):
+    network.until(lambda: network.scheduler.now > at)
+    network.nodes[rank].is_cut = False
+
+
+@pytest.mark.parametrize("nodes", [2, 4])
+def test_an_outage_of_all_links_costs_no_round(network, nodes, caplog):
+    network.is_remote = True
+    network.plan(nodes, rounds=6, timeout=TIMEOUT, max_wait=100)
+    network.schedule(*(fault(rank, 2, "train", "cut") for rank in range(nodes)))
+    network.start()
+    for rank in range(nodes):  # not all at once
+        mend(network, rank, at=10 * TIMEOUT + rank)
+    assert network.finish() == list(range(nodes))
+    assert_unharmed(network, range(nodes), 6)
+    assert caplog.text.count("all links are down") == nodes
+
+
+def test_a_node_that_is_cut_off_keeps_its_rounds_and_costs_the_others_one_timeout(network):
+    network.is_remote = True
+    network.plan(4, rounds=30, timeout=TIMEOUT, max_wait=100)
+    network.schedule(fault(3, 2, "train", "cut"), pace=1)
+    network.start()
+    mend(network, 3, at=4 * TIMEOUT)
+    assert len(network.records(3)) == 2 and len(network.records(0)) >= 3 * TIMEOUT - 2
+    assert network.finish() == [0, 1, 2, 3]
+    assert_unharmed(network, [0, 1, 2], 30)
+    assert timeouts(network) == [[2], [2], [2], []]
+    assert network.records(3)[-1]["mixed"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("is_remote", "cost"), [(True, 40), (False, TIMEOUT)])
+def test_the_last_node_alive_waits_once_and_on_one_host_for_no_outage(network, is_remote, cost):
+    network.is_remote = is_remote
+    network.plan(3, rounds=8, timeout=TIMEOUT, max_wait=40)
+    network.schedule(fault(1, 2, "train", "kill"), fault(2, 2, "train", "freeze"))
+    network.start()
+    assert network.finish() == [0]
+    assert cost < network.scheduler.now < cost + 1
+    assert timeouts(network)[0] == [2, 2]
+
+
 class ClaimsTheEnd(MemoryLink):
     def tell(self, stage, blocked):
         super().tell(2_000_000, blocked)

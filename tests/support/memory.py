@@ -85,8 +85,9 @@ class MemoryLink:
 class MemoryChannel:
     """Dials the contacts of lower rank, whenever they run and have no link to us."""
 
-    def __init__(self, node, contacts, nodes):
+    def __init__(self, node, contacts, nodes, is_remote):
         self._node, self._contacts, self._nodes = node, contacts, nodes
+        self.is_remote = is_remote
         self._scheduler, self._threads = node.clock.scheduler, []
 
     def start(self, serve, refuse):
@@ -115,7 +116,7 @@ class MemoryChannel:
     def _keep_dialing(self, peer):
         while self._node.channel:
             other = self._nodes[peer]
-            if other.channel and not other.clock.halted:
+            if other.channel and not (other.clock.halted or other.is_cut or self._node.is_cut):
                 ours, theirs = self._node.new_link(), other.new_link()
                 ours.other, theirs.other = theirs, ours
                 other.channel._spawn(other.channel._serve, self._node.rank, theirs)
@@ -129,7 +130,7 @@ class Process:
     def __init__(self, rank, scheduler):
         self.rank, self.clock, self.link_type = rank, VirtualClock(scheduler), MemoryLink
         self.thread, self.channel, self.round = None, None, 0
-        self.links, self.timeouts = [], []
+        self.links, self.timeouts, self.is_cut = [], [], False
 
     def new_link(self):
         self.links.append(self.link_type(self.clock.scheduler))
@@ -143,6 +144,10 @@ class Process:
 
     def kill(self):
         self.freeze()
+        self.cut()
+
+    def cut(self):
+        self.is_cut = True
         for link in self.links:
             link.close()
 
@@ -153,7 +158,7 @@ class Network(ExitStack):
     def __init__(self, out):
         super().__init__()
         self.out, self.scheduler, self.released = out, Scheduler(), set()
-        self.faults, self.pace = [], 0
+        self.faults, self.pace, self.is_remote = [], 0, False
         self.until = self.scheduler.run_until
 
     def __enter__(self):
@@ -205,7 +210,7 @@ class Network(ExitStack):
     def _connect(self, config, endpoint, *_):
         node, topology = self.nodes[endpoint.rank], Topology.of(config)
         contacts = topology.contacts(node.rank)
-        channel = MemoryChannel(node, contacts, self.nodes)
+        channel = MemoryChannel(node, contacts, self.nodes, self.is_remote)
         mesh = Mesh(config, node.rank, channel, contacts, node.clock)
         mesh.leave = partial(self._leave, node, mesh.leave)
         return mesh, topology
@@ -229,7 +234,7 @@ class Network(ExitStack):
             self.scheduler.sleep(self.pace)
 
     def _act(self, node, action):
-        if action in ("kill", "freeze"):
+        if action in ("kill", "freeze", "cut"):
             getattr(node, action)()
             self.scheduler.sleep(0)
         elif isinstance(action, str):

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from functools import partial
 
-from peerfl.network.addresses import Endpoint
+from peerfl.network.addresses import Endpoint, is_loopback
 from peerfl.network.channel import Refuse, Serve
 from peerfl.network.frames import Breach
 from peerfl.network.gloo.encrypted import LARGEST_CHUNK, EncryptedLink
@@ -43,6 +43,7 @@ class GlooChannel:
         chunk: int = LARGEST_CHUNK,
     ) -> None:
         self.endpoint, self.contacts = endpoint, contacts
+        self.is_remote = not all(is_loopback(host) for host, _ in endpoint.addresses)
         self.handshake = Handshake(endpoint.rank, parameters, endpoint.secret, insecure, chunk)
         self._stopping = threading.Event()
         self._lock = threading.Lock()

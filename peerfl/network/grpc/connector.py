@@ -43,6 +43,8 @@ UNREACHED = ("name", "port", "proxy")
 
 
 class GrpcChannel:
+    is_remote = True
+
     def __init__(self, config: Config, handshake: Handshake) -> None:
         self.config, self.handshake, self.member_list = config, handshake, handshake.member_list
         self._findings: dict[int, Finding] = {}

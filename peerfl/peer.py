@@ -3,26 +3,26 @@
 import atexit
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from peerfl.attacks.base import Attack
 from peerfl.build import connect, make_attack, make_rule
 from peerfl.config import Config, script
+from peerfl.config.conflicts import one_process_options
 from peerfl.defense import capabilities
 from peerfl.defense.base import TrainingStats
 from peerfl.errors import InputError, PeerflError
 from peerfl.launch import joining
 from peerfl.learning.evaluation import as_numbers
-from peerfl.learning.judge import Trial
 from peerfl.learning.optimizers import LearningRateSum
-from peerfl.learning.replica import Replica
+from peerfl.learning.score_judge import Score, ScoreJudge
 from peerfl.learning.triggered import TriggeredModel
 from peerfl.node import machine
 from peerfl.node.node import Node
@@ -42,7 +42,6 @@ from peerfl.support import signals
 from peerfl.support.environment import local_nodes
 
 log = logging.getLogger("peerfl")
-Score = Callable[[nn.Module], float | Tensor]  # one loss, or one for each example
 Options = dict[str, Any]
 OF_OUR_TRAINING = {"precision", "gradient_accumulation", "gradient_checkpointing", "warmup"}
 OF_OUR_TRAINING |= {"processes", "shard"}
@@ -97,9 +96,7 @@ class Peer(Shared):
         except BaseException:
             self._close_site(failed=True)
             raise
-        if self._site:
-            self._site.watchdog.timeout = self.config.timeout
-            self._site.watchdog.max_wait = self.config.max_wait
+        self._watch_site()
         atexit.register(self._close_at_exit)
 
     def _has_processes(self, model: nn.Module) -> bool:
@@ -122,13 +119,13 @@ class Peer(Shared):
         may_cap = self.config.init == "shared" and "radius" in make_rule(self.config).honours
         if self.config.radius == "auto" and may_cap:
             self.config = self.config.replace(radius="travel")  # the model is not a built-in one
-        self._replica = replica = self._make_replica(model)
+        self._replica = replica = self._make_replica(model, self._note_loss)
         triggered = self._triggered(inputs) if self.config.anti_backdoor else None
         self._samples, self._stored_config = (
             samples or 0,
             script.describe(self.config, replica.module),
         )
-        endpoint, judge = joining.join(self.config), _ScoreJudge(replica, score)
+        endpoint, judge = joining.join(self.config), ScoreJudge(replica, score)
         self.rank, self.nodes = endpoint.rank, self.config.nodes
         with ExitStack() as resources:
             resources.enter_context(register_optimizer_step_post_hook(self._count_step))
@@ -150,15 +147,6 @@ class Peer(Shared):
                 self._begin_round()
                 on_failure.pop_all()
             self._resources = resources.pop_all()
-
-    def _make_replica(self, model: nn.Module) -> Replica:
-        if not self._site:
-            return Replica(model, personal=self.config.personal)
-        from peerfl.parallel.replica import SiteReplica
-
-        self._site.watchdog.on_loss = self._note_loss
-        self._site_replica = SiteReplica(self._site, self._site.part, self.config.personal)
-        return self._site_replica
 
     def _note_loss(self, cause: str) -> None:
         log.error(cause)
@@ -193,9 +181,8 @@ class Peer(Shared):
             raise InputError(
                 "epsilon= needs peerfl's own training; make your loop private with Opacus"
             )
-        if self._site and (config.anti_backdoor or config.backend == "nccl"):
-            option = "anti_backdoor=True" if config.anti_backdoor else 'backend="nccl"'
-            raise InputError(f"{option} runs in one process, so it cannot go with DDP or FSDP2")
+        if self._site and (options := one_process_options(config)):
+            raise InputError(f"{options[0]} runs in one process, so it cannot go with DDP or FSDP2")
         if config.members and score is None and "rule" not in config.model_fields_set:
             raise InputError(
                 "with members=, the default rule is peerguard, which needs score=, a function from "
@@ -307,12 +294,6 @@ class Peer(Shared):
         error = getattr(sys, "last_value", None)
         self.__exit__(None if error is None else type(error))
 
-    def _close_site(self, failed: bool) -> None:
-        if self._site:
-            self._site.close(failed)
-        if not self._is_first:
-            vars(self)["is_open"] = False
-
     def close(self, linger: bool = True) -> None:
         atexit.unregister(self._close_at_exit)
         self._close_site(failed=not linger)
@@ -340,38 +321,3 @@ class Peer(Shared):
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         self._stopped = kind is KeyboardInterrupt
         self.close(linger=kind is None)
-
-
-class _ScoreJudge:
-    """Stands in for the node's data, of which a Peer has only the user's score."""
-
-    unit: float | None = None
-
-    def __init__(self, replica: Replica, score: Score | None) -> None:
-        self._replica, self._score = replica, score
-
-    def begin(self, round: int) -> None:
-        """The script chooses the samples."""
-
-    @torch.no_grad()
-    def trial(self, parameters: Tensor) -> Trial:
-        if self._score is None:
-            raise InputError("trying a model needs Peer(score=...), its loss on local data")
-        with self._replica.trying(parameters):
-            losses = self._replica.score(self._score)
-        return Trial(torch.as_tensor(losses, dtype=torch.float64, device="cpu").flatten())
-
-    def batch_loss(self, parameters: Tensor) -> float:
-        return float(self.trial(parameters).losses.mean())
-
-    balanced_loss = batch_loss
-
-    def gradient(self, parameters: Tensor) -> NoReturn:
-        raise InputError("this attack needs the training data, which a Peer never sees")
-
-    def flipped(self, targets: Any) -> NoReturn:
-        self.gradient(targets)
-
-    @property
-    def classes(self) -> int:
-        return self.gradient(self._replica.parameters)

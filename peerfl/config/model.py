@@ -8,21 +8,21 @@ from typing import Any, Self
 from pydantic import ConfigDict, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from peerfl.config import scopes, settling
+from peerfl.config.conflicts import first_conflict
 from peerfl.config.datasets import DATASETS
 from peerfl.config.jobs import (
     HUB,
     JobOptions,
     form_of,
-    job_conflicts,
     job_defaults,
     not_a_file,
     rule_defaults,
 )
 from peerfl.config.names import ATTACKS, LOSSES, MODELS, OPTIMIZERS, RULES
 from peerfl.config.options import in_scope
-from peerfl.config.privacy import privacy_conflicts, privacy_defaults
+from peerfl.config.privacy import privacy_defaults
 from peerfl.config.reading import join_names
-from peerfl.config.triggers import known_place, trigger_conflicts
+from peerfl.config.triggers import known_place
 from peerfl.errors import unknown
 from peerfl.support.plugins import is_reference
 from peerfl.support.randomness import generator
@@ -133,62 +133,8 @@ class Config(JobOptions):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        coding = "--compress" if self.compress else "--wire-bits"
-        slicing = "--pull-budget" if self.pull_budget else coding
-        conflicts = job_conflicts(self) | {
-            f"--attack {self.attack} needs attackers, but --byzantine {self.byzantine:g} of "
-            f"{self.nodes} nodes rounds down to none": self.attack != "none" and not self.attackers,
-            f"--byzantine {self.byzantine:g} needs an --attack": (
-                self.attack == "none" and self.byzantine > 0
-            ),
-            "--attack echo needs --omniscient, in a simulation": (
-                self.attack == "echo" and not self.omniscient
-            ),
-            "choose one of --local-epochs, --local-steps and --round-seconds": (
-                (self.local_epochs > 1) + bool(self.local_steps) + bool(self.round_seconds) > 1
-            ),
-            "--radius travel measures from a shared start, which --init independent lacks": (
-                self.radius == "travel" and self.init == "independent"
-            ),
-            f"{coding} and --wire-dtype float16 are two ways to write a number; choose one": (
-                self.bits is not None and self.wire_dtype != "float32"
-            ),
-            f"--verify sketch needs whole, exact models, which {slicing} does not pull": (
-                self.verify == "sketch" and bool(self.budget or self.bits)
-            ),
-            f"--fallback nearest mixes a model from beyond the radius, which {slicing} rules out": (
-                self.fallback == "nearest" and bool(self.budget or self.bits)
-            ),
-            "--backend nccl needs --device cuda": self.backend == "nccl" and self.device != "cuda",
-            "--backend nccl cannot restart a node or use --peers": (
-                self.backend == "nccl" and (self.restarts > 0 or self.peers is not None)
-            ),
-            **{
-                f"{option} runs in one process, so it cannot go with --processes": (
-                    self.processes > 1 and bool(is_given)
-                )
-                for option, is_given in {
-                    "--epsilon": self.epsilon,
-                    "--anti-backdoor": self.anti_backdoor,
-                    "--compare-alone": self.compare_alone,
-                    "--backend nccl": self.backend == "nccl",
-                }.items()
-            },
-            "--resume needs the --out of the run to continue": self.resume and self.out is None,
-            "--peers and --rank go together": (
-                (self.peers is None) != (self.rank is None) and not self.members
-            ),
-            "--key and --listen need --members": bool(self.key or self.listen) and not self.members,
-            "--members has keys and addresses of its own, so --peers, --secret-file, --insecure "
-            "and --backend nccl do not apply": bool(self.members)
-            and bool(self.peers or self.secret_file or self.insecure or self.backend == "nccl"),
-            f"--rank {self.rank} is not among {self.nodes} nodes": (self.rank or 0) >= self.nodes,
-        }
-        for message, holds in (
-            conflicts | trigger_conflicts(self) | privacy_conflicts(self)
-        ).items():
-            if holds:
-                raise ValueError(message)
+        if conflict := first_conflict(self):
+            raise ValueError(conflict)
         return self
 
     @property

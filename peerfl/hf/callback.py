@@ -16,8 +16,8 @@ from peerfl.config import settings
 from peerfl.errors import InputError
 from peerfl.hf.peer import TrainerPeer, no_score
 from peerfl.hf.progress import Saved, Schedule, saved_path
+from peerfl.learning.score_judge import Score
 from peerfl.parallel import tensors
-from peerfl.peer import Score
 from peerfl.results.record import Record
 
 TIMINGS = ("runtime", "per_second", "preparation_time")

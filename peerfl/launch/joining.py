@@ -56,14 +56,14 @@ def is_follower(file: Path | None, options: Mapping[str, Any]) -> bool:
 
 
 def spans_torchrun(config: Config) -> bool:
-    is_listed = bool(config.members or config.peers)
-    return config.processes > 1 and is_listed and os.environ.get("WORLD_SIZE", "1") != "1"
+    several = config.processes > 1 and os.environ.get("WORLD_SIZE", "1") != "1"
+    return several and bool(config.members or config.peers)
 
 
-def _check_span(config: Config, given: dict[str, Any]) -> None:
+def _check_span(config: Config, file: Path | None, options: Mapping[str, Any]) -> None:
     """Its other processes know no stored run, so they go by the flags alone."""
     count = os.environ["WORLD_SIZE"]
-    if str(given.get("processes")) != count or not (config.members or "rank" in given):
+    if str(_given(file, options).get("processes")) != count or not is_placed(file, options):
         raise InputError(
             f"torchrun started {count} processes. To be one node, they need --processes {count}, "
             "and --members, or --peers with --rank"
@@ -82,7 +82,7 @@ def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Co
         Topology.of(config)
         read_secret(config, _is_exposed(config))
     if spans_torchrun(config):
-        _check_span(config, given)
+        _check_span(config, file, options)
     if not Launch.current():  # the nodes of `peerfl run` draw as a simulation does
         config = config.deployed()
     check_real(config)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 from torch import nn
 
 from peerfl.config import Config
+from peerfl.learning.replica import Replica
 
 if TYPE_CHECKING:  # which would import FSDP
     from peerfl.parallel.replica import SiteReplica
@@ -33,6 +34,27 @@ class Shared:
         require_whole_world(model)
         self._site = Site()
         self._site.take(Part(model, score))
+
+    def _make_replica(self, model: nn.Module, on_loss: Callable[[str], object]) -> Replica:
+        if not self._site:
+            return Replica(model, personal=self.config.personal)
+        from peerfl.parallel.replica import SiteReplica
+
+        self._site.watchdog.on_loss = on_loss
+        self._site_replica = SiteReplica(self._site, self._site.part, self.config.personal)
+        return self._site_replica
+
+    def _watch_site(self) -> None:
+        """With the run's timeouts, which the other processes learn from their first call."""
+        if self._site:
+            self._site.watchdog.timeout = self.config.timeout
+            self._site.watchdog.max_wait = self.config.max_wait
+
+    def _close_site(self, failed: bool) -> None:
+        if self._site:
+            self._site.close(failed)
+        if not self._is_first:
+            vars(self)["is_open"] = False
 
     @property
     def _is_first(self) -> bool:

@@ -220,7 +220,9 @@ class Attacks(BaseModel):
 class Network(BaseModel):
     backend: Literal["gloo", "nccl"] = option("gloo", "What carries the tensors.", LOCAL)
     timeout: float = option(30.0, "Seconds to wait for a silent neighbour.", LOCAL, gt=0, le=10**6)
-    max_wait: float = option(600.0, "Seconds to wait for a live, slow one.", LOCAL, gt=0, le=10**6)
+    max_wait: float = option(
+        600.0, "Seconds to wait for a slow one, or through an outage.", LOCAL, gt=0, le=10**6
+    )
     restarts: int = option(0, "Times that a dead node is restarted.", LOCAL, ge=0)
     peers: Path | None = option(
         None, "File with every node's host:port, in rank order.", TRANSIENT, PATH

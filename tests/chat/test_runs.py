@@ -12,7 +12,7 @@ import peerfl
 from peerfl.learning.evaluation import evaluate
 from tests.support import checkpoints
 from tests.support.chats import OPPOSITES, chat_model, learner_on, pairs, talk, write_jsonl
-from tests.support.harness import PEERFL, flags
+from tests.support.harness import flags
 from tests.support.tables import command
 
 pytestmark = pytest.mark.slow
@@ -79,7 +79,7 @@ def test_generate_continues_plain_text_and_loses_no_file(tmp_path):
 def test_real_processes_and_a_resumed_simulation_agree(bench, tmp_path, job):
     job |= ALL | {"compress": True, "batch_size": 4, "local_steps": 4, "horizon": 3}
     job |= {"model": chat_model(tmp_path / "d", attention_dropout=0.2)}
-    bench.run([*PEERFL, "run", *flags(**job | {"rounds": 3, "out": tmp_path / "real"})])
+    bench.peerfl("run", *flags(**job | {"rounds": 3, "out": tmp_path / "real"}))
     peerfl.simulate(**job)
     result = peerfl.simulate(out=job["out"], resume=True, rounds=3)
     assert any(record["mixed"] for record in result.records(0))

@@ -77,6 +77,7 @@ def test_missing_gpus_are_named(monkeypatch, gpus, options, message):
     assert result.exit_code == 2 and message in result.output
 
 
+@pytest.mark.slow
 def test_check_estimates_the_traffic_that_a_run_then_has(folder):
     options = "--model mlp --nodes 4 --rounds 1 --max-samples 50"
     checked = invoke(f"check {options}")

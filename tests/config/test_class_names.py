@@ -12,6 +12,7 @@ LISTED = f"[{', '.join(NAMES)}]"
 JOB = "dataset: t.csv\ntarget: y\nnodes: 2\nrounds: 1\nthreads: 1\n"
 
 
+@pytest.mark.slow
 def test_from_a_config_through_the_run_folder_to_predictions(tmp_path):
     table = write_csv(tmp_path / "t.csv", [{"x": i, "y": NAMES[i % 12]} for i in range(48)])
     (tmp_path / "run.yaml").write_text(f"{JOB}classes: {LISTED}\n")

@@ -349,6 +349,7 @@ def test_it_finds_the_triggers_in_images(tmp_path, trigger, place):
     ("rule", "cost", "same"),
     [("sketchguard", 6, True), ("peerguard", 0, True), ("peerguard", 6, False)],
 )
+@pytest.mark.slow
 def test_with_nobody_refused_only_peerguards_weights_change(
     tmp_path, monkeypatch, rule, cost, same
 ):

@@ -32,6 +32,7 @@ def standing(network, victim, liar):
 @example(["harms", *FAULTS])
 @example(["helps", *FAULTS])
 @example(["harms", "far in part"])
+@pytest.mark.slow
 def test_misbehaving_gains_nothing(setting, acts):
     start, rng = cluster(1, DIM), np.random.default_rng(0)
     options = {"attack": "tests.support.liars:Scripted", "byzantine": 0.34, "rounds": 100}

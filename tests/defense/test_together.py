@@ -64,6 +64,7 @@ def test_a_small_site_follows_a_large_one(tmp_path):
 
 
 @pytest.mark.parametrize("sizes", [(1200, 48, 48, 48), (400, 100, 100, 100)])
+@pytest.mark.slow
 def test_several_small_sites_keep_up_with_one_large_one(tmp_path, sizes):
     data = sites(lambda rank: torch.arange(sizes[rank]) % 4)
     summary = run(tmp_path, dataset=data, model=plug("perceptron"), rounds=10).summary
@@ -78,6 +79,7 @@ def test_sites_of_one_to_seven_rows_follow_too(tmp_path):
     assert min(accuracy(result, rank) for rank in range(3)) > 0.8
 
 
+@pytest.mark.slow
 def test_regression_learns_under_an_attack_that_stops_the_papers_rule(tmp_path):
     options = {"dataset": plug("line"), "model": plug("scalar"), "nodes": 6, "settle": 0}
     options |= {"attack": "reverse", "byzantine": 0.5, "omniscient": True}

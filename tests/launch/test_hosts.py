@@ -61,18 +61,21 @@ def test_three_hosts_under_torchrun_each_with_its_own_disk(bench):
 
 
 def test_a_partition_heals(bench):
-    bench.schedule(fault(0, 2, "request", "cut"), pace=0.1)
+    bench.schedule(fault(0, 2, "request", "cut"), *(fault(j, 9, "train", "back") for j in (1, 2)))
     peers = bench.folder / "peers.txt"
     with Hosts(3) as hosts:
         peers.write_text("".join(f"{hosts.address(i)}:29400\n" for i in range(3)))
-        node = ["node", *flags(**TASK, rounds=70, timeout=3, peers=peers, out=bench.out)]
+        node = ["node", *flags(**TASK, rounds=13, timeout=3, peers=peers, out=bench.out)]
         for i in range(3):
             bench.fork(i, [*node, f"--rank={i}"], ENVIRONMENT, host=host(bench, hosts, i))
-        until(bench.fired)
+        until((bench.folder / "fired-0").exists)
         hosts.partition(0)
         (bench.folder / "cut").touch()
-        until(lambda: len(bench.records(1)) >= 8)
+        until(lambda: bench.fired() and "all links are down" in bench.log(0))
+        assert len(bench.records(0)) <= 3  # it waits, and spends no round alone
         hosts.heal()
+        until(lambda: len(bench.records(0)) >= 9)
+        (bench.folder / "back").touch()
         all_succeed(bench)
     mixed = [record["mixed"] for record in bench.records(1)]
     assert (mixed[1], mixed[5], mixed[-1]) == ([0, 2], [2], [0, 2])

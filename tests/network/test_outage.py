@@ -16,7 +16,7 @@ def test_liars_who_kept_their_links_cannot_replace_the_honest_models(bench):
     liars = sorted(Config(nodes=5, **THREAT).attackers)
     honest = [rank for rank in range(5) if rank not in liars]
     members = Members(bench)
-    members.plan(5, rounds=ROUNDS, timeout=3, rule=f"{SCRIPTED}:Guard", **THREAT)
+    members.plan(5, rounds=ROUNDS, timeout=3, max_wait=6, rule=f"{SCRIPTED}:Guard", **THREAT)
     holds = {CUT: "cut", MENDED: "mended"}
     bench.schedule(*(fault(j, at, "train", file) for at, file in holds.items() for j in range(5)))
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import peerfl
 from tests.support.chats import chat_model, pairs, write_jsonl
-from tests.support.harness import PEERFL, ROOT, TORCHRUN, flags, free_port, preload, summary
+from tests.support.harness import ROOT, TORCHRUN, flags, free_port, preload, summary
 from tests.support.rig import plug
 from tests.support.sites import Members
 from tests.support.tables import command
@@ -79,7 +79,7 @@ def test_processes_that_run_different_layers_are_refused(bench):
 def test_run_starts_them(bench):
     job = JOB | {"attack": "ascent", "byzantine": 0.5, "attack_scale": 0.01}
     arguments = flags(**job | SHARDED, nodes=2, out=bench.out)
-    bench.run([*PEERFL, "run", *arguments], {"PYTHONPATH": str(ROOT)})
+    bench.peerfl("run", *arguments, environment={"PYTHONPATH": str(ROOT)})
     plain = peerfl.simulate(**job, nodes=2, out=bench.folder / "plain")
     for rank in range(2):
         torch.testing.assert_close(model_of(bench.out, rank), plain.state_dict(rank))

@@ -13,7 +13,7 @@ from peerfl import Attack, Config, InputError, Shown
 from peerfl.config import settings
 from peerfl.jobs import make_job
 from peerfl.results.summary import summarise
-from tests.support.harness import PEERFL, fault, flags, outcome, records, summary
+from tests.support.harness import fault, flags, outcome, records, summary
 from tests.support.rig import Network, cluster, length, plug, simulate
 from tests.support.sites import Members
 from tests.support.tables import command
@@ -266,6 +266,7 @@ def test_a_sweep_takes_ending_apart_for_a_result(tmp_path):
     assert "1 already complete" in command("sweep", grid, "--out", tmp_path / "s")
 
 
+@pytest.mark.slow
 def test_a_settled_run_that_is_extended_is_the_longer_run(tmp_path):
     options = AUTO | {"model": plug("batch_norm"), "checkpoint_every": 5}
     whole = simulate(tmp_path / "whole", **options | {"rounds": 4, "horizon": 2})
@@ -336,7 +337,7 @@ def test_a_node_that_dies_while_they_settle_leaves_the_others_one_model(bench, r
 def test_run_extends_a_settled_run_and_shows_its_new_rounds(bench):
     job = SMALL | AUTO | {"nodes": 2, "alpha": 0.7}
     peerfl.simulate(out=bench.out, **job)
-    printed = bench.run([*PEERFL, "run", *flags(out=bench.out, resume=True, rounds=3)])
+    printed = bench.peerfl("run", *flags(out=bench.out, resume=True, rounds=3))
     assert "round 3/3" in printed and "One model" in printed
     whole = peerfl.simulate(out=bench.folder / "whole", **job | {"rounds": 3}, horizon=2)
     assert outcome(bench.out, 2) == outcome(whole.out, 2)

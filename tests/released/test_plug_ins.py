@@ -47,6 +47,7 @@ def test_a_run_with_plug_ins_learns(run, name):
         assert last["loss"] < first["loss"] and last["mixed"]
 
 
+@pytest.mark.slow
 def test_the_loss_and_the_optimizer_are_used(run):
     result = run(PLUG_INS["loss-and-optimizer"], lr=0.05)
     inputs, targets = programs.data(1, 4)[1].tensors

@@ -152,6 +152,7 @@ def test_a_run_with_no_records_has_no_figures(tmp_path):
     assert "Honest accuracy–" in page.text
 
 
+@pytest.mark.slow
 def test_a_wide_and_long_run_gives_a_small_page(tmp_path):
     records = {i: [played(0, set(range(300)) - {i}, accuracy=0.5)] for i in range(1, 300)}
     records[0] = [played(t, [1], accuracy=t / 3000) for t in range(3000)]

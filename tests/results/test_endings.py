@@ -29,6 +29,7 @@ def assert_export_needs_force(run, to, flaw, *options):
 
 @pytest.mark.parametrize("rounds", [1, 4])
 @pytest.mark.parametrize("job", ["table", "images"])
+@pytest.mark.slow
 def test_a_run_that_diverged_is_no_success(tmp_path, job, rounds):
     table = write_csv(tmp_path / "t.csv", patients(200), ["age", "city", "risk"])
     options = IMAGES | ({"dataset": table, "target": "risk"} if job == "table" else {})
@@ -39,6 +40,7 @@ def test_a_run_that_diverged_is_no_success(tmp_path, job, rounds):
     assert_export_needs_force(tmp_path / "run", tmp_path / "model", "diverged")
 
 
+@pytest.mark.slow
 def test_a_collapse_under_a_simulated_attack_is_a_result(tmp_path):
     threat = {"nodes": 3, "rule": "fedavg", "attack": "gaussian", "byzantine": 0.34}
     command(

@@ -65,6 +65,7 @@ def undisturbed(tmp_path_factory):
     ],
     ids=lambda options: options["attack"],
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, options):
     options = options | {"nodes": 4, "byzantine": 0.25, "rounds": 5}
     stop(tmp_path / "stopped", "commit", 0, 3, **options)

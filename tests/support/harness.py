@@ -19,6 +19,9 @@ from unittest.mock import patch
 import psutil
 from safetensors.numpy import load_file
 
+# The tests' processes outnumber the cores, and torch's threads would spin while they wait.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 ROOT = Path(__file__).parents[2]
 SCRIPTED = Path(__file__).with_name("scripted.py")
 PEERFL = [sys.executable, "-m", "peerfl"]
@@ -171,6 +174,12 @@ class Bench:
         settings = (arguments, self.environment | (environment or {}), log, program, host)
         self.nodes[rank] = FORKS.Process(target=_command_line, args=settings)
         self.nodes[rank].start()
+
+    def peerfl(self, *arguments, environment=None):
+        """What a command prints. It must succeed."""
+        self.fork("command", list(arguments), environment)
+        assert self.finish()["command"] == 0, self.log("command")
+        return self.log("command")
 
     def host(self, prefix):
         """A `host` for `fork`: the place to which this start of a command line leads."""

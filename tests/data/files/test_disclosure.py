@@ -205,6 +205,7 @@ def test_a_declared_rare_class_is_learnt(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_values_that_the_schema_withholds_are_still_learnt(tmp_path):
     rng = random.Random(0)
     towns = [{"town": word(rng), "y": rng.choice("ab")} for _ in range(40)]

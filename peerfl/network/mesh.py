@@ -279,8 +279,9 @@ class Mesh:
                 link.close(f"fell below --min-rate {self.config.min_rate:g} kB/s in mid-message")
             elif link and (presence.silent or stalls):
                 link.close()
-        everyone = self._presence.values()
-        if self.channel.is_remote and self._ever_linked and self._outage.tick(seconds, everyone):
+        if self.channel.is_remote and self._ever_linked:
+            self._outage.tick(seconds, self._presence.values())
+        if self._outage.is_news([self._presence[j] for j in hoped_for]):
             self._warn(f"all links are down; waiting up to --max-wait {self.config.max_wait:g} s")
         for peer in hoped_for:
             if (presence := self._presence[peer]).given_up:

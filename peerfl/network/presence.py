@@ -40,38 +40,38 @@ class Presence:
     excused: bool = False  # for its silence, by an outage
     _blocked: bool = False
     _furthest: int = 0
-    _silence: float = 0.0
+    silence: float = 0.0
     _waited: float = 0.0
     _lag: float = 0.0  # of the message under way, behind the minimum rate
 
     def hear(self, stage: int, blocked: bool, our_stage: int) -> None:
-        self.stage, self._blocked, self._silence = stage, blocked, 0.0
+        self.stage, self._blocked, self.silence = stage, blocked, 0.0
         # Claims beyond our own round earn no patience, or a liar could count up for ever.
         progress = min(stage, our_stage + 1)
         if progress > self._furthest:
             self._furthest, self._waited = progress, 0.0
 
     def tick(self, seconds: float, awaited: bool) -> None:
-        self._silence += seconds
+        self.silence += seconds
         if awaited:
-            blocked = self._blocked and self._silence < 3 * heartbeat_interval(self.config)
+            blocked = self._blocked and self.silence < 3 * heartbeat_interval(self.config)
             self._waited += seconds / BLOCKED_PATIENCE if blocked else seconds
 
     def count(self, seconds: float, moved: int, streaming: bool) -> None:
         """Takes in the bytes that crossed its link during a tick."""
         earned = moved / (1000 * self.config.min_rate)
-        self._silence = 0.0 if moved else self._silence
+        self.silence = 0.0 if moved else self.silence
         self._waited = max(self._waited - earned, 0.0)
         self._lag = max(self._lag + seconds - earned, 0.0) if streaming else 0.0
 
     @property
     def trickling(self) -> bool:
         """One that has fallen silent as well is dead or frozen, which is no fault."""
-        return self._lag > self.config.timeout > 2 * self._silence
+        return self._lag > self.config.timeout > 2 * self.silence
 
     @property
     def silent(self) -> bool:
-        return self._silence > self.config.timeout
+        return self.silence > self.config.timeout
 
     @property
     def overdue(self) -> bool:
@@ -87,23 +87,33 @@ class Presence:
 
 @dataclass
 class Outage:
-    """When every neighbour is silent, the network is likelier to have failed than all of them.
+    """When the last neighbours fall silent together, the network has likelier failed than they.
 
-    They then count as slow, not dead, so that the rounds are not spent alone. Once one is heard,
-    the others have another timeout in which to come back.
+    They are excused for up to `--max-wait`, so that the rounds are not spent alone. Once one is
+    heard, the others have another timeout in which to come back.
     """
 
     config: Config
     _ago: float = math.inf
+    _is_told: bool = False
 
-    def tick(self, seconds: float, everyone: Collection[Presence]) -> bool:
-        """Returns whether an outage has just begun."""
+    def tick(self, seconds: float, everyone: Collection[Presence]) -> None:
         is_total = all(each.silent or each.refusal for each in everyone)
-        begins = is_total and self._ago > 0
+        quiet = min((each.silence for each in everyone), default=0.0)
+        if is_total and self._ago > 0:
+            self._is_told = False
+            for each in everyone:  # but not those that were gone before
+                each.excused = each.silence - quiet <= self.config.timeout
         self._ago = 0 if is_total else self._ago + seconds
-        for each in everyone:
-            each.excused = self._ago <= self.config.timeout
-        return begins and not all(each.given_up for each in everyone)
+        if self._ago > self.config.timeout or quiet > self.config.max_wait:
+            for each in everyone:
+                each.excused = False
+
+    def is_news(self, awaited: Collection[Presence]) -> bool:
+        """True once in an outage, when it first holds up a round."""
+        is_news = not self._is_told and any(each.silent and not each.given_up for each in awaited)
+        self._is_told |= is_news
+        return is_news
 
 
 def left_behind(round: int, neighbours: list[Presence], contacts: list[Presence]) -> bool:

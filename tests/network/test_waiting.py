@@ -151,6 +151,35 @@ def test_the_last_node_alive_waits_once_and_on_one_host_for_no_outage(network, i
     assert timeouts(network)[0] == [2, 2]
 
 
+def test_an_outage_costs_one_wait_however_the_neighbours_change(network):
+    network.is_remote = True
+    network.plan(6, rounds=20, timeout=TIMEOUT, max_wait=40, topology="er:0.3")
+    network.schedule(fault(0, 3, "train", "cut"))
+    network.start()
+    assert network.finish() == list(range(6))
+    assert 40 <= network.scheduler.now < 41
+
+
+def test_a_node_that_died_long_before_an_outage_is_not_waited_for_again(network):
+    network.is_remote = True
+    network.plan(3, rounds=20, timeout=TIMEOUT, max_wait=100)
+    network.schedule(fault(2, 1, "train", "kill"), fault(1, 12, "train", "cut"), pace=1)
+    network.start()
+    mend(network, 1, at=50)
+    assert network.finish() == [0, 1]
+    assert_unharmed(network, [0, 1], 20)
+    assert timeouts(network)[:2] == [[1], [1]]
+
+
+def test_neighbours_that_have_finished_are_no_outage(network, caplog):
+    network.is_remote = True
+    network.plan(3, rounds=10, timeout=TIMEOUT, max_wait=40, topology="er:0.5")
+    network.schedule(fault(2, 1, "train", "kill"), fault(0, 9, "train", 2 * TIMEOUT), pace=1)
+    network.start()
+    assert network.finish() == [0, 1]
+    assert network.scheduler.now < 40 and "all links" not in caplog.text
+
+
 class ClaimsTheEnd(MemoryLink):
     def tell(self, stage, blocked):
         super().tell(2_000_000, blocked)

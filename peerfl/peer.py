@@ -32,7 +32,7 @@ from peerfl.parallel import is_parallel
 from peerfl.parallel.script import Shared, shared, together
 from peerfl.protocol.exchange import Exchange
 from peerfl.results.agreement import describe, holdings
-from peerfl.results.entry import enter, store_resumed_settings
+from peerfl.results.entry import enter
 from peerfl.results.failures import record_failure
 from peerfl.results.folder import NodeFolder
 from peerfl.results.record import Record
@@ -182,7 +182,8 @@ class Peer(Shared):
                 "epsilon= needs peerfl's own training; make your loop private with Opacus"
             )
         if self._site and (options := one_process_options(config)):
-            raise InputError(f"{options[0]} runs in one process, so it cannot go with DDP or FSDP2")
+            keyword = min(options.values())
+            raise InputError(f"{keyword} runs in one process, so it cannot go with DDP or FSDP2")
         if config.members and score is None and "rule" not in config.model_fields_set:
             raise InputError(
                 "with members=, the default rule is peerguard, which needs score=, a function from "
@@ -219,9 +220,7 @@ class Peer(Shared):
         return self._store is not None and self._store.has_no_round_left()
 
     def _start(self) -> None:
-        self._session.start()
-        if self._store:
-            store_resumed_settings(self._stored_config, self._store.folder)
+        self._session.start(self._stored_config)
         if self.round:
             log.warning(f"node {self.rank}: continuing after round {self.round}")
 

@@ -15,15 +15,15 @@ def first_conflict(config: "Config") -> str | None:
     return next((text for kind in kinds for text, holds in kind(config).items() if holds), None)
 
 
-def one_process_options(config: "Config") -> list[str]:
-    """The options in use that a site of several processes does not support."""
+def one_process_options(config: "Config") -> dict[str, str]:
+    """The options in use that a site of several processes refuses, as flags and as keywords."""
     in_use = {
-        "--epsilon": config.epsilon,
-        "--anti-backdoor": config.anti_backdoor,
-        "--compare-alone": config.compare_alone,
-        "--backend nccl": config.backend == "nccl",
+        ("--epsilon", "epsilon="): config.epsilon,
+        ("--anti-backdoor", "anti_backdoor=True"): config.anti_backdoor,
+        ("--compare-alone", "compare_alone=True"): config.compare_alone,
+        ("--backend nccl", 'backend="nccl"'): config.backend == "nccl",
     }
-    return [option for option, value in in_use.items() if value]
+    return dict(names for names, value in in_use.items() if value)
 
 
 def _run_conflicts(config: "Config") -> Conflicts:

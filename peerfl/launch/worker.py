@@ -22,7 +22,6 @@ from peerfl.node.kinds import node_kind
 from peerfl.node.session import make_session
 from peerfl.node.training import TrainingNode
 from peerfl.node.warnings import announce, announce_data, announce_limitations
-from peerfl.results.entry import store_resumed_settings
 from peerfl.results.failures import record_failure
 from peerfl.results.folder import NodeFolder
 from peerfl.results.store import NodeStore
@@ -93,8 +92,7 @@ def live(node: TrainingNode, transport: Transport) -> None:
     config, folder, launch = node.config, node.store.folder, Launch.current()
     data, session = DataChecksum(config), make_session(node, transport)
     data.check([folder])
-    session.start()
-    store_resumed_settings(config, folder)
+    session.start(config)
     data.note([folder])
     while node.round < config.total_rounds:
         heartbeat.beat()

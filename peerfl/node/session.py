@@ -6,12 +6,14 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from peerfl import build
+from peerfl.config import Config
 from peerfl.network.step import Step
 from peerfl.network.transport import Transport
 from peerfl.node.node import Node, resume_together
 from peerfl.protocol.catch_up import CatchUp, Staleness
 from peerfl.protocol.exchange import Exchange
 from peerfl.protocol.witness import Witness
+from peerfl.results.entry import check_resumed_settings, store_resumed_settings
 from peerfl.results.journal import NO_RECORDS, SignedJournal
 
 if TYPE_CHECKING:
@@ -24,12 +26,22 @@ class Session:
     def __init__(self, node: Node, transport: Transport) -> None:
         self.node, self.transport, self.config = node, transport, node.config
 
-    def start(self) -> None:
-        """Brings the node to its first round, from its checkpoint under `--resume`."""
-        if self.config.resume:
-            resume_together([self.node], self.join_at)
-        else:
+    def start(self, stored: Config) -> None:
+        """Brings the node to its first round, from its checkpoint under `--resume`.
+
+        `stored` has the settings as the run folder is to keep them.
+        """
+        if not (self.config.resume and (store := self.node.store)):
             self.join_at(0)
+            return
+
+        def agree(done: int) -> int:
+            first = self.join_at(done)
+            check_resumed_settings(stored, store.folder)
+            return first
+
+        resume_together([self.node], agree)
+        store_resumed_settings(stored, store.folder)
 
     def join_at(self, done: int) -> int:
         """The round that the network lets us start from, after `done` rounds of our own.

@@ -82,6 +82,13 @@ def enter(config: Config, folder: NodeFolder) -> Iterator[bool]:
             raise
 
 
+def check_resumed_settings(config: Config, folder: NodeFolder) -> None:
+    """Refuses what `store_resumed_settings` would, while the folder is still unchanged."""
+    if folder.waiting.exists():
+        with _alone_in(folder.path.parent):
+            _joins_others(config, folder)
+
+
 def store_resumed_settings(config: Config, folder: NodeFolder) -> None:
     """Stores a resumed node's settings, once a neighbour has shown that they fit."""
     if folder.waiting.exists():

@@ -137,7 +137,10 @@ def _refused(rank, index, size, options):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"rank": None}, "they are one site"), ({"anti_backdoor": True}, "runs in one process")],
+    [
+        ({"rank": None}, "they are one site"),
+        ({"anti_backdoor": True}, "anti_backdoor=True runs in"),
+    ],
 )
 def test_every_process_hears_of_a_mistake(bench, options, cause):
     for error in sites(bench, _refused, [2], **options)[0]:

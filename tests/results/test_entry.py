@@ -30,3 +30,17 @@ def test_an_extension_may_begin_while_another_node_is_still_ending_the_run(tmp_p
             ending.close()
             store_resumed_settings(longer, quick)
     assert settings.load(tmp_path).rounds == 3
+
+
+def test_an_extension_that_is_refused_once_linked_changes_nothing(bench):
+    def files():
+        return {path: path.read_bytes() for path in bench.out.rglob("*.*")}
+
+    bench.plan(3, rounds=2, settle=2)
+    bench.start()
+    assert set(bench.finish().values()) == {0}
+    before = files()
+    with NodeFolder(bench.out, 2).claim(True):  # as while it trains alone, to compare
+        bench.start(0, 1, rounds=4, resume=True, timeout=5)
+        assert bench.finish() == {0: 2, 1: 2, 2: 0}
+    assert files() == before

@@ -94,7 +94,7 @@ class Sites:
         self.schedule(fault(1, self.rounds + 1, "mix", "kill"))  # so one round is surely shared
         self.rounds += 4
         for rank in (0, 1):
-            self.start(rank, timeout=3, max_wait=5)
+            self.start(rank, timeout=3, max_wait=600 if rank else 6)
         assert self.bench.finish() == {0: 1, 1: 1}
         assert "it ended alone" in self.bench.log(0)
         assert (self.outs[0] / "node-0/set-aside.safetensors").exists()

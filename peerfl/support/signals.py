@@ -37,8 +37,10 @@ def was_interrupted() -> bool:
 
 def is_interrupt(error: BaseException) -> bool:
     """One that falls in the import of a compiled module comes as the cause of an ImportError."""
-    cause = error.__cause__
-    return isinstance(error, KeyboardInterrupt) or (cause is not None and is_interrupt(cause))
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:  # `raise e from e`
+        chain.append(cause)
+    return any(isinstance(each, KeyboardInterrupt) for each in chain)
 
 
 @contextmanager

@@ -101,8 +101,12 @@ class GrpcChannel:
         return str(self.member_list.members[rank])
 
     def diagnosis(self) -> str:
-        findings = {j: self.misfits.get(j, self.finding(j)) for j in self.known()[:8]}
+        findings = {j: self._likeliest(j) for j in self.known()[:8]}
         return " ".join(f"{self.name(j)}: {finding.why}." for j, finding in findings.items())
+
+    def _likeliest(self, peer: int) -> Finding:
+        finding = self.finding(peer)
+        return finding if finding in (EXPELLED, REVOKED) else self.misfits.get(peer, finding)
 
     def stop(self) -> None:
         with self._lock:

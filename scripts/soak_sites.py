@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from datetime import datetime
 from itertools import cycle
 from pathlib import Path
@@ -93,6 +94,9 @@ class Soak:
         for line in self.network.node(0).lines(self._offset):
             self._offset, self._moved = self._offset + len(line), time.monotonic()
             self._note(json.loads(line))
+            self._measure()
+        if self.rounds:
+            self.dead |= {rank for rank in HEALTHY if not self.network.node(rank).running}
         now = time.monotonic()
         self.longest_round = max(self.longest_round, now - self._moved if self.rounds else 0)
         self.longest_return = max([self.longest_return, *(now - t for _, t in self._due.values())])
@@ -105,18 +109,15 @@ class Soak:
     def _note(self, record: dict[str, Any]) -> None:
         self.rounds += 1
         for seat, (round, _) in list(self._due.items()):
-            rank = self.network.ranks[seat]
-            if self.rounds > round and is_present(record, rank):
+            if self.rounds > round and is_present(record, self.network.ranks[seat]):
                 del self._due[seat]
-            elif self.network.node(rank).rounds_done() >= self.rounds:
-                self._due[seat] = round, time.monotonic()  # it ran ahead alone, and waits for us
+
+    def _measure(self) -> None:
         for rank in HEALTHY:
-            try:
+            with suppress(OSError, psutil.Error):
                 each = process_of(self.network.node(rank))
                 usage = each.num_threads(), each.num_fds(), each.memory_info().rss
                 self.usage[rank].append(usage)
-            except (OSError, psutil.Error):
-                self.dead.add(rank)
 
 
 def check_exchanges(network: Network, outages: list[Outage]) -> dict[str, bool]:
@@ -132,7 +133,9 @@ def check_exchanges(network: Network, outages: list[Outage]) -> dict[str, bool]:
         recovery = max(recovery, when - ended)
     due = [round for round in range(len(rounds)) if round not in excused]
     failed = [round for round in due if lost[round]]
+    alone = max((last - first for first, last, _ in outages), default=0)
     return {
+        f"they went on by {alone} rounds at most in an outage": alone <= 2,  # those under way
         f"the healthy nodes met within {recovery:.1f} s of {len(outages)} long outages, which "
         f"cost them {sum(lost[r] for r in excused)} exchanges": recovery <= RECOVERY,
         f"{len(pairs) * len(due)} others, with losses in rounds: {failed or 'none'}": not failed,

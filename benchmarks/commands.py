@@ -5,19 +5,22 @@ Linux starts a child's peak memory at its parent's, so whoever uses this must no
 
 import json
 import os
+import random
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from peerfl.config.settings import flag
-from peerfl.network.addresses import LOOPBACK, SECRET_VARIABLE, listen
+from peerfl.network.addresses import LOOPBACK, SECRET_VARIABLE
 from peerfl.results.folder import NodeFolder, Record
 from peerfl.results.summary import Summary, summarise
 from scripts.federation import Federation
@@ -26,6 +29,8 @@ from scripts.namespaces import Hosts
 Options = Mapping[str, Any]
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 PORT = 7700  # on hosts of their own
+# Below the ephemeral range, where no other socket takes a port before its node has started.
+_PORTS = cycle(random.sample(range(30000, 32768), 2768))
 
 
 @dataclass
@@ -73,9 +78,13 @@ def run_sites(
 
 
 def free_addresses(count: int) -> list[str]:
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(listen(LOOPBACK, 0)) for _ in range(count)]
-        return [f"{LOOPBACK}:{listener.getsockname()[1]}" for listener in listeners]
+    return [f"{LOOPBACK}:{port}" for port in islice(filter(_is_free, _PORTS), count)]
+
+
+def _is_free(port: int) -> bool:
+    with suppress(OSError), socket.create_server((LOOPBACK, port)):
+        return True
+    return False
 
 
 @contextmanager

@@ -98,7 +98,9 @@ class Outage:
     _is_told: bool = False
 
     def tick(self, seconds: float, everyone: Collection[Presence]) -> None:
-        is_total = all(each.silent or each.refusal for each in everyone)
+        # Heartbeats are out of phase, and the first to time out must be excused already.
+        nearly = self.config.timeout - 2 * heartbeat_interval(self.config)
+        is_total = all(each.silence > nearly or each.refusal for each in everyone)
         quiet = min((each.silence for each in everyone), default=0.0)
         if is_total and self._ago > 0:
             self._is_told = False

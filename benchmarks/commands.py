@@ -30,7 +30,8 @@ Options = Mapping[str, Any]
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 PORT = 7700  # on hosts of their own
 # Below the ephemeral range, where no other socket takes a port before its node has started.
-_PORTS = cycle(random.sample(range(30000, 32768), 2768))
+_RANGE = range(30000, 32768)
+_PORTS = cycle(random.sample(_RANGE, len(_RANGE)))
 
 
 @dataclass
@@ -78,7 +79,8 @@ def run_sites(
 
 
 def free_addresses(count: int) -> list[str]:
-    return [f"{LOOPBACK}:{port}" for port in islice(filter(_is_free, _PORTS), count)]
+    free = filter(_is_free, islice(_PORTS, len(_RANGE)))
+    return [f"{LOOPBACK}:{next(free)}" for _ in range(count)]
 
 
 def _is_free(port: int) -> bool:

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from itertools import cycle
@@ -50,6 +51,7 @@ class Soak:
         self.usage: dict[int, list[Usage]] = defaultdict(list)
         self.rounds, self.longest_round, self.longest_return = 0, 0.0, 0.0
         self.outages: list[Outage] = []  # the long ones
+        self.furthest_alone = 0  # in rounds, by which any member went on during an outage
         self.dead: set[int] = set()  # healthy nodes
         self._offset, self._moved, self._lengths = 0, time.monotonic(), cycle((LONG, SHORT))
         self._mending: dict[int, tuple[float, Mend]] = {}  # by seat
@@ -78,15 +80,18 @@ class Soak:
 
     def _black_out(self) -> None:
         click.echo(f"{time.strftime('%X')} {self.fired.total()} faults in {self.rounds} rounds")
-        first, mend = min(self._progress()), self.network.black_out()
+        first, mend = min(self._progress(HEALTHY)), self.network.black_out()
+        began = max(self._progress(everyone := [*HEALTHY, *self.network.ranks]))
         time.sleep(length := next(self._lengths))
+        last = max(self._progress(HEALTHY))
+        self.furthest_alone = max(self.furthest_alone, max(self._progress(everyone)) - began)
         mend()
         self.fired["outage"] += 1
         if length == LONG:
-            self.outages.append(Outage(first, max(self._progress()), time.time()))
+            self.outages.append(Outage(first, last, time.time()))
 
-    def _progress(self) -> list[int]:
-        return [self.network.node(rank).rounds_done() for rank in HEALTHY]
+    def _progress(self, ranks: Iterable[int]) -> list[int]:
+        return [self.network.node(rank).rounds_done() for rank in ranks]
 
     def _pass_time(self) -> None:
         """Follows the first healthy node's records, and mends the faults that are over."""
@@ -133,9 +138,7 @@ def check_exchanges(network: Network, outages: list[Outage]) -> dict[str, bool]:
         recovery = max(recovery, when - ended)
     due = [round for round in range(len(rounds)) if round not in excused]
     failed = [round for round in due if lost[round]]
-    alone = max((last - first for first, last, _ in outages), default=0)
     return {
-        f"they went on by {alone} rounds at most in an outage": alone <= 2,  # those under way
         f"the healthy nodes met within {recovery:.1f} s of {len(outages)} long outages, which "
         f"cost them {sum(lost[r] for r in excused)} exchanges": recovery <= RECOVERY,
         f"{len(pairs) * len(due)} others, with losses in rounds: {failed or 'none'}": not failed,
@@ -155,13 +158,14 @@ def main(faults: int) -> None:
         network.close()
     crashes = sum("Traceback" in log.read_text() for log in folder.glob("*.log"))
     kinds = ", ".join(f"{kind} {count}" for kind, count in sorted(soak.fired.items()))
-    longest, back = soak.longest_round, soak.longest_return
+    longest, back, alone = soak.longest_round, soak.longest_return, soak.furthest_alone
     checks = {
         f"{kinds}; {soak.sharded} at sharded sites": soak.fired.total() == faults,
         f"{len(soak.dead)} healthy nodes died": not soak.dead,
         f"{crashes} logs hold a traceback": not crashes,
         f"{soak.rounds} rounds, the longest of {longest:.1f} s": longest <= PATIENCE / 2,
         f"every member was back within {back:.1f} s": back <= PATIENCE,
+        f"none went on by over {alone} rounds in an outage": alone <= 2,  # those under way
     }
     conclude(checks | exchanges, soak.usage)
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 from peerfl.config import Config
 from peerfl.config.jobs import for_rank
 from peerfl.data.files.agreement import REGRESSION, schema_of
+from peerfl.data.files.cells import key
 from peerfl.data.files.checks import check_not_nested
 from peerfl.data.files.encoding import EncodedFile
 from peerfl.data.files.formats import read_table, within_memory
@@ -55,6 +56,8 @@ class SiteFiles:
             table = self._read(
                 path, [*([schema.target.name] if schema.target else []), *schema.inputs]
             )
+            if not self._encoded:
+                self._check_ignored(table)
             if schema.text and not self.config.resume:  # a run that has started may finish
                 check_not_nested(table, schema.text)
             with within_memory(path):
@@ -62,6 +65,13 @@ class SiteFiles:
             del self._tables[path], table
             pa.default_memory_pool().release_unused()
         return self._encoded[path]
+
+    def _check_ignored(self, table: Table) -> None:
+        """A misspelt name would leave the column in, if the schema has the model read it."""
+        described = {key(column.name) for column in self.schema.columns}
+        for name in self.config.ignore:
+            if key(name) not in described:
+                table.column(name)
 
     def of_node(self, rank: int) -> list[EncodedFile]:
         """Its training file, then any file of test rows."""

@@ -144,3 +144,10 @@ def test_predictions_have_each_class_and_the_identifiers(trained, tmp_path, monk
         assert [streamed[name] for name in ("row", "prediction", "PatientID")] == [
             row[name] for name in ("row", "prediction", "PatientID")
         ]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("agee", "agee.*age"), ("Age", "has the model read")])
+def test_a_schema_cannot_bring_back_a_column_that_was_to_be_ignored(trained, tmp_path, name, cause):
+    files = {"dataset": str(trained / "t.csv"), "schema": trained / "run/schema.json"}
+    with pytest.raises(peerfl.InputError, match=cause):
+        peerfl.simulate(**files, out=tmp_path, ignore=name, **BRIEF)

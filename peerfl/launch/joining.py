@@ -45,14 +45,18 @@ def is_listed(file: Path | None, options: Mapping[str, Any]) -> bool:
 
 def is_placed(file: Path | None, options: Mapping[str, Any]) -> bool:
     """Whether the settings say which node this is, so that torchrun's ranks can be its own."""
-    given = _given(file, options).keys()
-    return "members" in given or {"peers", "rank"} <= given
+    return _names_a_node(_given(file, options))
+
+
+def _names_a_node(given: dict[str, Any]) -> bool:
+    return "members" in given or {"peers", "rank"} <= given.keys()
 
 
 def is_follower(file: Path | None, options: Mapping[str, Any]) -> bool:
     """Whether this is a process other than the first, of a torchrun that is one node."""
-    several = str(_given(file, options).get("processes", 1)) != "1"
-    return several and os.environ.get("RANK", "0") != "0" and is_placed(file, options)
+    given = _given(file, options)
+    several = str(given.get("processes", 1)) != "1"
+    return several and os.environ.get("RANK", "0") != "0" and _names_a_node(given)
 
 
 def spans_torchrun(config: Config) -> bool:
@@ -60,10 +64,10 @@ def spans_torchrun(config: Config) -> bool:
     return several and bool(config.members or config.peers)
 
 
-def _check_span(config: Config, file: Path | None, options: Mapping[str, Any]) -> None:
+def _check_span(config: Config, given: dict[str, Any]) -> None:
     """Its other processes know no stored run, so they go by the flags alone."""
     count = os.environ["WORLD_SIZE"]
-    if str(_given(file, options).get("processes")) != count or not is_placed(file, options):
+    if str(given.get("processes")) != count or not _names_a_node(given):
         raise InputError(
             f"torchrun started {count} processes. To be one node, they need --processes {count}, "
             "and --members, or --peers with --rank"
@@ -82,7 +86,7 @@ def gather(file: Path | None, options: Mapping[str, Any], **defaults: Any) -> Co
         Topology.of(config)
         read_secret(config, _is_exposed(config))
     if spans_torchrun(config):
-        _check_span(config, file, options)
+        _check_span(config, given)
     if not Launch.current():  # the nodes of `peerfl run` draw as a simulation does
         config = config.deployed()
     check_real(config)

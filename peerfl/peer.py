@@ -15,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from peerfl.attacks.base import Attack
 from peerfl.build import connect, make_attack, make_rule
 from peerfl.config import Config, script
-from peerfl.config.conflicts import one_process_options
 from peerfl.defense import capabilities
 from peerfl.defense.base import TrainingStats
 from peerfl.errors import InputError, PeerflError
@@ -181,9 +180,9 @@ class Peer(Shared):
             raise InputError(
                 "epsilon= needs peerfl's own training; make your loop private with Opacus"
             )
-        if self._site and (options := one_process_options(config)):
-            keyword = min(options.values())
-            raise InputError(f"{keyword} runs in one process, so it cannot go with DDP or FSDP2")
+        if self._site and (config.anti_backdoor or config.backend == "nccl"):
+            option = "anti_backdoor=True" if config.anti_backdoor else 'backend="nccl"'
+            raise InputError(f"{option} runs in one process, so it cannot go with DDP or FSDP2")
         if config.members and score is None and "rule" not in config.model_fields_set:
             raise InputError(
                 "with members=, the default rule is peerguard, which needs score=, a function from "

@@ -15,20 +15,15 @@ def first_conflict(config: "Config") -> str | None:
     return next((text for kind in kinds for text, holds in kind(config).items() if holds), None)
 
 
-def one_process_options(config: "Config") -> dict[str, str]:
-    """The options in use that a site of several processes refuses, as flags and as keywords."""
-    in_use = {
-        ("--epsilon", "epsilon="): config.epsilon,
-        ("--anti-backdoor", "anti_backdoor=True"): config.anti_backdoor,
-        ("--compare-alone", "compare_alone=True"): config.compare_alone,
-        ("--backend nccl", 'backend="nccl"'): config.backend == "nccl",
-    }
-    return dict(names for names, value in in_use.items() if value)
-
-
 def _run_conflicts(config: "Config") -> Conflicts:
     coding = "--compress" if config.compress else "--wire-bits"
     slicing = "--pull-budget" if config.pull_budget else coding
+    one_process = {
+        "--epsilon": config.epsilon,
+        "--anti-backdoor": config.anti_backdoor,
+        "--compare-alone": config.compare_alone,
+        "--backend nccl": config.backend == "nccl",
+    }
     return {
         f"--attack {config.attack} needs attackers, but --byzantine {config.byzantine:g} of "
         f"{config.nodes} nodes rounds down to none": (
@@ -61,7 +56,8 @@ def _run_conflicts(config: "Config") -> Conflicts:
         ),
         **{
             f"{option} runs in one process, so it cannot go with --processes": config.processes > 1
-            for option in one_process_options(config)
+            for option, is_given in one_process.items()
+            if is_given
         },
         "--resume needs the --out of the run to continue": config.resume and config.out is None,
         "--peers and --rank go together": (

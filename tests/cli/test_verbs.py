@@ -146,4 +146,4 @@ def test_a_bad_peer_is_refused_with_its_line(folder, second):
 def test_ctrl_c_in_the_import_of_a_compiled_module_is_nobodys_mistake(folder):
     (folder / "compiled.py").write_text("raise ImportError('failed') from KeyboardInterrupt()")
     result = CliRunner().invoke(main, ["simulate", "--model=compiled.py:model"])
-    assert result.exit_code == 130 and "failed" not in result.output
+    assert (result.exit_code, result.output) == (130, "")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
-from scipy.optimize import brentq
 from scipy.signal import fftconvolve
 from scipy.stats import norm
 
@@ -44,7 +43,8 @@ def second_opinion(mechanisms, delta):
         step = np.bincount(places.astype(int), mixture / mixture.sum(), len(losses))
         for _ in range(each["steps"]):
             total = fftconvolve(total, step, "same")
-    return brentq(lambda e: total @ (1 - np.exp(e - losses)).clip(min=0) - delta, 0, 8)
+    tried = np.arange(0, 8, 0.005)
+    return next(e for e in tried if total @ (1 - np.exp(e - losses)).clip(min=0) <= delta)
 
 
 def confirmed(spent):

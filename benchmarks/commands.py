@@ -5,17 +5,14 @@ Linux starts a child's peak memory at its parent's, so whoever uses this must no
 
 import json
 import os
-import random
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +22,12 @@ from peerfl.results.folder import NodeFolder, Record
 from peerfl.results.summary import Summary, summarise
 from scripts.federation import Federation
 from scripts.namespaces import Hosts
+from scripts.ports import Ports
 
 Options = Mapping[str, Any]
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 PORT = 7700  # on hosts of their own
-# Below the ephemeral range, where no other socket takes a port before its node has started.
-_RANGE = range(30000, 32768)
-_PORTS = cycle(random.sample(_RANGE, len(_RANGE)))
+_PORTS = Ports(range(30000, 32768))  # above the tests'
 
 
 @dataclass
@@ -79,14 +75,7 @@ def run_sites(
 
 
 def free_addresses(count: int) -> list[str]:
-    free = filter(_is_free, islice(_PORTS, len(_RANGE)))
-    return [f"{LOOPBACK}:{next(free)}" for _ in range(count)]
-
-
-def _is_free(port: int) -> bool:
-    with suppress(OSError), socket.create_server((LOOPBACK, port)):
-        return True
-    return False
+    return [f"{LOOPBACK}:{_PORTS.take()}" for _ in range(count)]
 
 
 @contextmanager

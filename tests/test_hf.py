@@ -6,7 +6,15 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.harness import FORKS, ROOT, TORCHRUN, free_port, preload, summary
+from tests.support.harness import (
+    FORKS,
+    ROOT,
+    TORCHRUN,
+    both_have_ended,
+    free_port,
+    preload,
+    summary,
+)
 from tests.support.sites import Members
 from tests.support.tables import command
 from tests.test_peer import together
@@ -46,6 +54,7 @@ def _train_then_resume(rank, options):
     folder, out = options.pop("folder"), options.pop("out")
     first, callback = _trainer(rank, options | {"out": out}, folder)
     first.train()
+    both_have_ended(folder, rank)
     second, again = _trainer(rank, options, folder)
     second.train(resume_from_checkpoint=f"{folder}/{rank}/checkpoint-8")
     weights = [trainer.model.weight.tolist() for trainer in (first, second)]

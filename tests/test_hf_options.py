@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import peerfl
-from tests.support.harness import Bench, free_port, records, summary
+from tests.support.harness import Bench, both_have_ended, free_port, records, summary
 from tests.test_hf import Classifier
 from tests.test_peer import together
 from tests.test_peer_folder import contents
@@ -91,6 +91,7 @@ def _scenarios(rank, options):
         trainer.train(resume_from_checkpoint=start)
         entries = [record["neighbours"] for record in callback.records]
         (root / f"resume-{rank}-{bool(start)}").write_text(json.dumps(entries))
+        both_have_ended(root, rank)
     trainer, _ = make("resume", guarded, kind=Half, **by_steps | {"max_steps": 16})
     trainer.train(resume_from_checkpoint=True)
 

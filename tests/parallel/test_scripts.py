@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 import peerfl
-from tests.support.harness import FORKS, free_port, preload, summary
+from tests.support.harness import FORKS, both_have_ended, free_port, preload, summary
 from tests.support.parallel import Net
 from tests.support.user_code import blobs
 from tests.test_hf import Classifier
@@ -139,7 +139,7 @@ def _refused(rank, index, size, options):
     ("options", "cause"),
     [
         ({"rank": None}, "they are one site"),
-        ({"anti_backdoor": True}, "anti_backdoor=True runs in"),
+        ({"anti_backdoor": True}, "anti_backdoor=True runs in one process"),
     ],
 )
 def test_every_process_hears_of_a_mistake(bench, options, cause):
@@ -162,6 +162,8 @@ def _trainer(rank, index, size, options):
         arguments = TrainingArguments(f"{folder}/{rank}", learning_rate=0.1, use_cpu=True, **steps)
         Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train(checkpoint)
         results.append(([record["mixed"] for record in callback.records], _flat(model)))
+        if index == 0:  # which has the site's links
+            both_have_ended(folder, rank)
     return results
 
 

@@ -5,19 +5,18 @@ import gc
 import json
 import multiprocessing
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 from safetensors.numpy import load_file
+
+from scripts.ports import Ports
 
 # The tests' processes outnumber the cores, and torch's threads would spin while they wait.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -76,16 +75,15 @@ def until(condition):
     return value
 
 
+def both_have_ended(folder, rank):
+    """Before two sites resume, or the quicker would link to the other's run as that closes."""
+    Path(folder, f"ended-{rank}").touch()
+    until(lambda: all(Path(folder, f"ended-{each}").exists() for each in range(2)))
+
+
 # In turn, and apart for each of xdist's workers, since a port is free until its node has started.
 _FIRST_PORT = 10000 + 2000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10)
-_PORTS = cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 2000), 2000))
-
-
-def free_port():
-    """Below the ephemeral range, where no outgoing connection can take it meanwhile."""
-    for port in _PORTS:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+free_port = Ports(range(_FIRST_PORT, _FIRST_PORT + 2000)).take
 
 
 def records(out, rank):
